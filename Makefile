@@ -68,6 +68,9 @@ $(TS)/node_modules dashboard/node_modules: %/node_modules: %/package-lock.json
 .tools/restate:
 	npm install --prefix $@ --ignore-scripts --no-audit --loglevel=error @restatedev/restate-server@1.8.1
 
+.tools/minio:
+	micromamba create -q -y -p "$(CURDIR)/$@" -c conda-forge minio-server >/dev/null
+
 .tools/llama:
 	micromamba create -q -y -p "$(CURDIR)/$@" -c conda-forge 'llama.cpp=9222=cpu*' >/dev/null
 

@@ -7,15 +7,15 @@ import grpc
 import pytest
 
 from runtree.v1.run_service_pb2_grpc import RunServiceStub
-from tests.support import nginx, pgbouncer
+from tests.support import minio, nginx, pgbouncer
 from tests.support import postgres as pg
 from tests.support.hosts import HOST_AGENTS, Host
 from tests.support.server import Server
 
 pytest_plugins = ["tests.support.typescript"]
 
-# The fixtures of Node, Chromium, nginx and PgBouncer.
-SLOW_PARTS = {"project", "browser", "balance", "pooler"}
+# The fixtures of Node, Chromium, nginx, PgBouncer and MinIO.
+SLOW_PARTS = {"project", "browser", "balance", "pooler", "bucket"}
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -67,6 +67,18 @@ def pooler(postgres):
     require(pgbouncer.binary(), "PgBouncer")
     with pgbouncer.PgBouncer(postgres) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def s3():
+    require(minio.BINARY.exists(), "MinIO (make .tools/minio)")
+    with minio.Minio() as running, minio.Relay(running.folder / "socket") as relay:
+        yield relay
+
+
+@pytest.fixture
+def bucket(s3):
+    return minio.Bucket(s3)
 
 
 @pytest.fixture(scope="session", params=["sqlite", "postgres"])

@@ -152,7 +152,13 @@ def _assemble(
     db = open_database(settings.db, timeout=settings.db_timeout_seconds)
     with explaining_outages():
         store = Store(
-            db, clock, settings.lease_seconds, catalog.runners, settings.max_commit_bytes, on_commit
+            db,
+            clock,
+            settings.lease_seconds,
+            catalog.runners,
+            settings.max_commit_bytes,
+            on_commit,
+            settings.blobs,
         )
     stack.callback(store.close)
 
@@ -240,6 +246,7 @@ def _assemble(
         tasks.repeat(lambda: store.call(clock.follow, store.log.time), Bell(), every=5)
         tasks.supervise(projector.run)
         tasks.supervise(garbage.run)
+        tasks.repeat(store.sweep_blobs, Bell(), every=3600)
         tasks.repeat(watches.wake, projector.moved, every=2)
         tasks.repeat(commands.answer_inbox, hints["inbox"], every=1)
         tasks.repeat(lambda: feed.tail(trees), hints["log"], every=0.5, rest=0.005)

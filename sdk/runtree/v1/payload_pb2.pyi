@@ -29,17 +29,60 @@ class Payload(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     JSON_FIELD_NUMBER: _builtins.int
+    BLOB_FIELD_NUMBER: _builtins.int
     json: _builtins.str
     """The value as JSON text."""
+    @_builtins.property
+    def blob(self) -> Global___Blob:
+        """In place of json, for a value of 64 KiB or more. Never in a request."""
+
     def __init__(
         self,
         *,
         json: _builtins.str = ...,
+        blob: Global___Blob | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["json", b"json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob", "json", b"json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Payload: _TypeAlias = Payload  # noqa: Y015
+
+@_typing.final
+class Blob(_message.Message):
+    """A large value, which is stored outside the events. ReadFile gives its bytes.
+
+    A field `x_blob` stands in for its sibling `x` in the same way as a payload's blob does.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILE_ID_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    BEGINNING_FIELD_NUMBER: _builtins.int
+    GIST_FIELD_NUMBER: _builtins.int
+    file_id: _builtins.str
+    """"file_" and the SHA-256 of its bytes, in hex."""
+    size: _builtins.int
+    """In bytes."""
+    beginning: _builtins.str
+    """Its first 80 characters."""
+    gist: _builtins.bytes
+    """A hash by which a fork knows the same value, whatever the order of its keys."""
+    def __init__(
+        self,
+        *,
+        file_id: _builtins.str = ...,
+        size: _builtins.int = ...,
+        beginning: _builtins.str = ...,
+        gist: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "file_id", b"file_id", "gist", b"gist", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Blob: _TypeAlias = Blob  # noqa: Y015

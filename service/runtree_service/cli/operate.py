@@ -242,6 +242,7 @@ async def prune(
     Without --older-than, slots and trees without a key are kept as long as a key would be: a day.
     """
     from runtree_service.settings import load_settings
+    from runtree_service.store.blobs.blobs import Blobs
     from runtree_service.store.maintenance import open_log
     from runtree_service.store.prune import Pruner
 
@@ -256,6 +257,8 @@ async def prune(
         trees, slots = pruner.trees(before if age else now, before), pruner.slots(before)
         # They have messages' idempotency keys, which must last as long as any other.
         segments = pruner.segments(min(before, now - round(settings.idempotency_ttl_seconds * 1e6)))
+        if not dry_run:
+            Blobs(event_log.db, settings.blobs).sweep()
     of_live_runs = f", {segments} segments of live runs" * bool(segments)
     print(f"{'would prune' if dry_run else 'pruned'} {trees} trees{of_live_runs} and {slots} slot records")
 

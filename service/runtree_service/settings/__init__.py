@@ -49,6 +49,8 @@ class Settings(BaseSettings, Limits, Capacity):
     """The folder of agents and tools: `*.py` and `*.md`, nested or not."""
     db: str = "sqlite:///runtree.db"
     """`sqlite:///PATH` or a `postgresql://` URL, with any libpq options."""
+    blobs: str = ""
+    """Where files and large values go: `s3://BUCKET/PREFIX` or a folder. Unset keeps them in the database."""
     db_timeout_seconds: float = Field(default=10, ge=0.5, le=3600)
     """How long a database call may take. One that moves over 16 MiB gets longer."""
     max_commit_bytes: int = Field(default=16 * 2**20, ge=1, le=256 * 2**20)
@@ -135,6 +137,8 @@ class Settings(BaseSettings, Limits, Capacity):
         if self.db.startswith("sqlite:///"):
             store = Path(self.db.removeprefix("sqlite:///")).resolve()
             files += [Path(f"{store}{ending}") for ending in ("", "-wal", "-shm", "-journal")]
+        if self.blobs and "://" not in self.blobs:
+            files.append(Path(self.blobs))
         return [file.absolute() for file in files]
 
     def allow_any_tenant(self) -> None:
@@ -247,6 +251,8 @@ def _read_file(path: Path) -> dict[str, Any]:
     for name in PATH_SETTINGS:
         if isinstance(values.get(name), str):
             values[name] = path.parent / Path(values[name]).expanduser()
+    if isinstance(blobs := values.get("blobs"), str) and blobs and "://" not in blobs:
+        values["blobs"] = str(path.parent / Path(blobs).expanduser())
     return values
 
 

@@ -16,6 +16,7 @@ from runtree_service.domain.streams.schedule import schedule_stream
 from runtree_service.domain.talk.mailbox import keys_prefix
 from runtree_service.domain.tree.tree import micros
 from runtree_service.store import prune_segments, run_rows, segments
+from runtree_service.store.blobs import holds
 from runtree_service.store.database import Database, Transaction
 from runtree_service.store.log import Log
 from runtree_service.store.mapper import Entry
@@ -138,6 +139,7 @@ class Pruner:
             streams += map(segments.pruned_stream, doomed)
             for table in ("events", "snapshots"):
                 tx.query(f"DELETE FROM {table} WHERE originator_id = ANY(?)", streams)
+            holds.release(tx, list(doomed))
             for tree_id in doomed:
                 run_rows.delete(tx, tree_id)
                 keys = keys_prefix(tree_id)

@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import ParamSpec, TypeVar
 
-from runtree.errors import RuntreeError, SetupError
+from runtree.errors import RuntreeError, SetupError, Unavailable
 from runtree_service.clock import Clock
 from runtree_service.lanes import Threads
+from runtree_service.store.blobs.blobs import Blobs
 from runtree_service.store.database import Database
 from runtree_service.store.faults import PASSING, Outage, internal
 from runtree_service.store.faults import unavailable as unavailable
@@ -32,15 +35,18 @@ class Store:
         agents: Iterable[str],
         commit_bytes: int = BATCH_BYTES,
         on_commit: Callable[[float], None] = lambda seconds: None,
+        blobs: str = "",
     ) -> None:
         self.db = db
         self.clock = clock
         self.log = Log(db)
+        self.blobs = Blobs(db, blobs)
         self.inbox = Inbox(db)
         self.lease = Lease(db, clock, lease_seconds, agents)
         self.writer = Writer(self.log, self.lease, clock, commit_bytes, on_commit)
         # Not the loop's default threads, which agents' steps can fill.
         self._threads = Threads(4, "store")
+        self._blob_threads = Threads(4, "blobs")  # A bucket that is away must not hold up the rest.
         self._closed = False
         self._calls = 0
 
@@ -59,8 +65,6 @@ class Store:
 
     async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs a synchronous method in a thread. A passing fault is UNAVAILABLE, and any other INTERNAL."""
-        if self._closed:  # A handler can outlast a shutdown, and its caller should try another replica.
-            raise unavailable("the server is shutting down")
         deadline = self.clock.monotonic() + self.db.timeout
 
         def unless_late() -> T:
@@ -68,9 +72,22 @@ class Store:
                 raise Outage("the store's threads are all busy")
             return function(*args, **kwargs)
 
+        return await self._run(self._threads, unless_late)
+
+    async def call_blobs(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """The same, for a method of `blobs` or of an upload."""
+        return await self._run(self._blob_threads, partial(function, *args, **kwargs))
+
+    async def sweep_blobs(self) -> None:
+        with suppress(Unavailable):  # The next sweep finds the same.
+            await self.call_blobs(self.blobs.sweep)
+
+    async def _run(self, threads: Threads, work: Callable[[], T]) -> T:
+        if self._closed:  # A handler can outlast a shutdown, and its caller should try another replica.
+            raise unavailable("the server is shutting down")
         self._calls += 1
         try:
-            return await self._threads.run(unless_late)
+            return await threads.run(work)
         except (RuntreeError, SetupError):
             raise
         except PASSING as error:
@@ -86,5 +103,6 @@ class Store:
         self._closed = True
         self.lease.stop()
         self._threads.close()
+        self._blob_threads.close()
         self.writer.close()
         self.db.close()

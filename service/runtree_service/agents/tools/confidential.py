@@ -44,9 +44,12 @@ def holds_private_key(content: bytes) -> bool:
 
 
 def is_among(file: Path, others: Iterable[Path]) -> bool:
-    """By identity, which sees through hard links and through disks that ignore letter case."""
+    """By identity, which sees through hard links and through disks that ignore letter case.
+
+    One of the others may be a folder, with no folders in it.
+    """
     for other in others:
         with suppress(OSError):
-            if file.samefile(other):
+            if file.samefile(other) or file.resolve().parent.samefile(other):
                 return True
     return False

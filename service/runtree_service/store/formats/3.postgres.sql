@@ -67,3 +67,6 @@ CREATE SEQUENCE hint_ready;
 CREATE SEQUENCE hint_reply;
 CREATE SEQUENCE hint_trees;
 CREATE SEQUENCE hint_workers;
+
+-- Most files are compressed already, and trying again would cost more than all else in writing them.
+ALTER TABLE blob_parts ALTER COLUMN data SET STORAGE EXTERNAL;

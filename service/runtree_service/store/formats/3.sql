@@ -37,3 +37,30 @@ CREATE INDEX trees_by_rest ON trees (rested_at) WHERE wakes_at > 1;
 
 -- A tree whose root has continued as new is read from the last of these events.
 CREATE INDEX events_continued ON events (originator_id, originator_version) WHERE topic = 'run.continued';
+
+-- Files and large values. The id is empty while one is being written, and again once it is to be deleted.
+-- The key is random, so that a blob which comes back shares no part with one that is being deleted.
+CREATE TABLE blobs (
+    key text COLLATE "C" PRIMARY KEY,
+    tenant text COLLATE "C" NOT NULL,
+    owner text COLLATE "C" NOT NULL,
+    id text COLLATE "C" NOT NULL,
+    size bigint NOT NULL,
+    parts bigint NOT NULL,
+    is_outside boolean NOT NULL,
+    written_at double precision NOT NULL
+);
+CREATE INDEX blobs_by_id ON blobs (tenant, owner, id);
+
+-- Their bytes, unless the settings name a bucket or a folder.
+CREATE TABLE blob_parts (name text COLLATE "C" PRIMARY KEY, data bytea NOT NULL);
+
+-- Why a blob stays: mostly an event that names it. See store/blobs/holds.py.
+CREATE TABLE blob_holds (
+    stream text COLLATE "C" NOT NULL,
+    version bigint NOT NULL,
+    key text COLLATE "C" NOT NULL REFERENCES blobs ON DELETE CASCADE,
+    since double precision NOT NULL,
+    PRIMARY KEY (stream, version, key)
+);
+CREATE INDEX blob_holds_by_key ON blob_holds (key);

@@ -1,0 +1,1 @@
+"""Files and large values, beside the log. Each belongs to one user, and stays while something holds it."""
