@@ -64,3 +64,13 @@ CREATE TABLE blob_holds (
     PRIMARY KEY (stream, version, key)
 );
 CREATE INDEX blob_holds_by_key ON blob_holds (key);
+
+-- Credentials, encrypted. The owner is a user, or empty for the tenant's. See store/secrets.py.
+CREATE TABLE secrets (
+    tenant text COLLATE "C" NOT NULL,
+    owner text COLLATE "C" NOT NULL,
+    name text COLLATE "C" NOT NULL,
+    sealed text NOT NULL,
+    updated_at double precision NOT NULL,
+    PRIMARY KEY (tenant, owner, name)
+);
