@@ -25,6 +25,7 @@ from runtree.errors import (
 from runtree.running.context import Child, Context
 from runtree.running.decorators import agent, tool
 from runtree.v1.run_pb2 import Budget
+from runtree.values.files import File
 
 __all__ = [
     "AccessDenied",
@@ -34,6 +35,7 @@ __all__ = [
     "Conflict",
     "Context",
     "Declined",
+    "File",
     "InvalidRequest",
     "LimitExceeded",
     "Message",

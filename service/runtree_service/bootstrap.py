@@ -21,6 +21,7 @@ from runtree_service.api.agents import AgentService
 from runtree_service.api.auth import Authenticator
 from runtree_service.api.callers import CallerService
 from runtree_service.api.engine import Engine
+from runtree_service.api.files import FileService
 from runtree_service.api.gate import Gate
 from runtree_service.api.model_calls import EventsOf, ModelCallService
 from runtree_service.api.pressure import Pressure
@@ -174,7 +175,7 @@ def _assemble(
     limits = SharedLimits(settings.limits, store, hints["limits"])
     permits, isolation = settings.permits(settings.max_concurrent_steps), CrashIsolation(settings, clock)
     runners = {name: insider.around(each) if insider else each for name, each in catalog.runners.items()}
-    launcher = Launcher(runners, rules, past, readers, caps, permits, store.lease, isolation, limits)
+    launcher = Launcher(runners, rules, past, readers, caps, permits, store, isolation, limits)
     dispatcher = Dispatcher(trees, store, rules, isolation, hints, tasks)
     parked, resting_count = ParkedTrees(clock), RestingCount(store.lease)
     streams: Counter[str] = Counter()  # Open ones, by tenant.
@@ -208,6 +209,7 @@ def _assemble(
     commands = Commands(owner, store, readers, past, caps, rules, replica.wake, hints["reply"], tasks)
     scheduler = Scheduler(starts, commands, readers, store, projector, rules, clock, tasks)
 
+    file_service = FileService(store, readers, dispatcher)
     apis: dict[ServiceDescriptor, list[object]] = {
         _service(run_service_pb2): [
             RunService(starts, commands, readers, projector, watches, past, rules),
@@ -215,6 +217,7 @@ def _assemble(
             UsageService(projector, rules, clock, settings.max_usage_rows),
             ModelCallService(readers, store.log, _recall),
             CallerService(),
+            file_service,
         ],
         _service(agent_service_pb2): [AgentService(dispatcher, rules)],
         _service(worker_service_pb2): [WorkerService(dispatcher, commands, readers, store, rules, limits)],
@@ -230,6 +233,7 @@ def _assemble(
         settings.max_tenant_streams,
         pressure,
         settings.tenant_share(),
+        file_service.check_named,
     )
     started = False
 

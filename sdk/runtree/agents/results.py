@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 from runtree.errors import InvalidRequest, RuntreeError, from_proto, refusal
 from runtree.v1.run_pb2 import Reuse, RunResult, RunStatus, Usage
 from runtree.v1.run_service_pb2 import PollChildrenResponse
-from runtree.values import from_payload
+from runtree.values import with_files
 from runtree.values.shapes import Shape
 
 Out = TypeVar("Out", covariant=True, default=Any)
@@ -91,8 +91,8 @@ def to_result(proto: RunResult, shape: Shape | None = None) -> Result:
         agent=proto.agent,
         stop_reason=proto.stop_reason,
         final_text=proto.final_text,
-        structured=from_payload(proto.structured_payload),
-        state=from_payload(proto.state_payload) or {},
+        structured=with_files(proto.structured_payload.json),
+        state=with_files(proto.state_payload.json) or {},
         error=from_proto(proto.error) if proto.HasField("error") else None,
         tool_calls=proto.tool_calls,
         wall_ms=proto.wall_ms,

@@ -1,6 +1,6 @@
 """What to run, as Python callers write it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, Unpack
 
 from google.protobuf.duration_pb2 import Duration
@@ -11,6 +11,7 @@ from runtree.errors import refusal
 from runtree.v1.run_pb2 import Budget, ReturnWhen, RunSpec, SpawnMode
 from runtree.v1.run_service_pb2 import PollChildrenRequest, SpawnChildrenRequest
 from runtree.values import check_text, object_payload
+from runtree.values.files import File, Tray
 
 if TYPE_CHECKING:
     from runtree.values.models import Draft
@@ -25,6 +26,7 @@ class Options(TypedDict, total=False):
     """The keyword arguments of every start and spawn."""
 
     params: Mapping[str, Any]
+    files: Sequence[File]
     tools: Sequence[str]
     model: str
     output_schema: Mapping[str, Any]
@@ -41,6 +43,11 @@ class Spec(Generic[Out]):
     def __init__(
         self, agent: str | CodeAgent[In, Out], prompt: In = NO_PROMPT, **options: Unpack[Options]
     ) -> None:
+        with Tray() as tray:
+            self._build(agent, prompt, options)
+        self.files = tray.files  # All that it names, by id. Whoever sends it stores them first.
+
+    def _build(self, agent: str | CodeAgent[In, Out], prompt: In, options: Options) -> None:
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"unknown option {min(unknown)!r}: use {sorted(Options.__optional_keys__)}")
         if isinstance(options.get("tools"), str):
@@ -51,6 +58,8 @@ class Spec(Generic[Out]):
             )
         fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         self.idempotency_key: str = fields.pop("idempotency_key", "")
+        if "files" in fields:
+            fields["files"] = _protos(fields["files"])
         text: Any = prompt
         self.draft: Draft | None = None
         self.gives = agent.gives if isinstance(agent, CodeAgent) else None
@@ -66,6 +75,13 @@ class Spec(Generic[Out]):
         for name in fields.keys() & {"params", "output_schema"}:
             fields[f"{name}_payload"] = object_payload(fields.pop(name), name)
         self.proto = RunSpec(agent=agent, prompt=check_text(text, "prompt"), **fields)
+
+
+def _protos(files: Any) -> list[object]:
+    files = list(files) if isinstance(files, Iterable) else [None]
+    if not all(isinstance(file, File) for file in files):
+        raise TypeError("files must be a list of runtree.File")
+    return [file.to_proto() for file in files]
 
 
 def spawn_request(specs: Sequence[Spec], mode: Mode, max_concurrency: int = 0) -> SpawnChildrenRequest:

@@ -7,7 +7,7 @@ from runtree.errors import Declined
 from runtree.v1 import talk_pb2 as pb
 from runtree.v1.event_pb2 import RunEvent
 from runtree.v1.run_service_pb2 import SendMessageRequest
-from runtree.values import check_text, from_payload, to_payload
+from runtree.values import check_text, to_payload, with_files
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Message:
 
 
 def to_message(proto: pb.Message) -> Message:
-    return Message(proto.text, from_payload(proto.data_payload), proto.sender, proto.topic)
+    return Message(proto.text, with_files(proto.data_payload.json), proto.sender, proto.topic)
 
 
 def send_request(run_id: str, text: str, data: object, topic: str, interrupt: bool) -> SendMessageRequest:
@@ -39,7 +39,7 @@ def value_of(answer: pb.Answer) -> Any:
         raise Declined(
             "NO_ANSWER" if answer.verdict == pb.VERDICT_EXPIRED else "REFUSED", refusal_in_words(answer)
         )
-    return from_payload(answer.value_payload)
+    return with_files(answer.value_payload.json)
 
 
 def mismatch_question(parked: RunEvent, user: str) -> pb.Question:

@@ -13,6 +13,7 @@ from runtree.agents.specs import NO_PROMPT, Mode, Options, Spec, When, poll_requ
 from runtree.agents.talk import send_request
 from runtree.client.channels import MAX_SPREAD
 from runtree.client.connection import Connection
+from runtree.client.files import FileMethods, reading, upload_local
 from runtree.client.pages import pages
 from runtree.client.schedules import ScheduleMethods
 from runtree.client.tokens import Token
@@ -29,10 +30,11 @@ from runtree.v1.run_service_pb2_grpc import RunServiceStub
 from runtree.v1.talk_pb2 import Answer, Question
 from runtree.v1.usage_pb2 import GetUsageRequest, GetUsageResponse, UsageGroup
 from runtree.values import check_text, to_payload
+from runtree.values.files import Tray
 from runtree.values.shapes import Shape
 
 
-class Client(ScheduleMethods):
+class Client(ScheduleMethods, FileMethods):
     """Talks to one server, or to any of several replicas.
 
     Every start has a key, so a broken call or stream is picked up where it stopped. After
@@ -74,6 +76,7 @@ class Client(ScheduleMethods):
     ) -> Result[Out]:
         """Starts a run, or rejoins the one that has the key, and waits for its result."""
         spec = Spec(agent, prompt, **o)
+        await upload_local(self._connection, spec.files.values())
         start = rpc.StartRunRequest(result_only=True, **_start(spec, idempotency_ttl))
         watch = rpc.WatchRunRequest(result_only=True)
 
@@ -84,7 +87,7 @@ class Client(ScheduleMethods):
         async for message in self._connection.stream(RunServiceStub, resume):
             if message.WhichOneof("kind") == "accepted":
                 watch.run_id = message.accepted.run_id
-        return to_result(message.result, spec.gives)
+        return _result(self._connection, message.result, spec.gives)
 
     async def start(
         self,
@@ -96,6 +99,7 @@ class Client(ScheduleMethods):
     ) -> "RunHandle[Out]":
         """Starts a run, or finds the one that has the key, and returns at once."""
         spec = Spec(agent, prompt, **o)
+        await upload_local(self._connection, spec.files.values())
         request = rpc.CreateRunRequest(**_start(spec, idempotency_ttl))
         response = await self._connection.call(RunServiceStub, "CreateRun", request)
         return RunHandle(self._connection, response.run_id, response.deduplicated, spec.gives)
@@ -152,12 +156,14 @@ class Client(ScheduleMethods):
         self, question_id: str, value: object = None, *, approve: bool = True, comment: str = ""
     ) -> Answer:
         """Answers a question. `value` is what was asked for, a tool's edited arguments, or a new budget."""
-        request = rpc.AnswerQuestionRequest(
-            question_id=question_id,
-            approve=approve,
-            value_payload=None if value is None else to_payload(value, "value"),
-            comment=check_text(comment, "comment"),
-        )
+        with Tray() as tray:
+            request = rpc.AnswerQuestionRequest(
+                question_id=question_id,
+                approve=approve,
+                value_payload=None if value is None else to_payload(value, "value"),
+                comment=check_text(comment, "comment"),
+            )
+        await upload_local(self._connection, tray.files.values())
         answer: Answer = (await self._connection.call(RunServiceStub, "AnswerQuestion", request)).answer
         return answer
 
@@ -186,7 +192,7 @@ class RunHandle(Generic[Out]):
         """Waits for the run's end."""
         request = rpc.WatchRunRequest(run_id=self.run_id, result_only=True)
         messages = [m async for m in self._connection.stream(RunServiceStub, lambda: ("WatchRun", request))]
-        return to_result(messages[-1].result, self._gives)
+        return _result(self._connection, messages[-1].result, self._gives)
 
     async def events(
         self, *, after_sequence: int = 0, include_descendants: bool = False
@@ -216,7 +222,7 @@ class RunHandle(Generic[Out]):
 
     async def cancel(self, *, include_detached: bool = False) -> Result[Out]:
         request = rpc.CancelRunRequest(include_detached=include_detached)
-        return to_result((await self._call("CancelRun", request)).result, self._gives)
+        return _result(self._connection, (await self._call("CancelRun", request)).result, self._gives)
 
     async def pause(self) -> None:
         await self._call("PauseRun", rpc.PauseRunRequest())
@@ -255,7 +261,9 @@ class RunHandle(Generic[Out]):
         idempotency_key: str = "",
     ) -> rpc.SendMessageResponse:
         """Sends the run a message, once however often the call has to be retried."""
-        request = send_request(self.run_id, text, data, topic, interrupt)
+        with Tray() as tray:
+            request = send_request(self.run_id, text, data, topic, interrupt)
+        await upload_local(self._connection, tray.files.values())
         request.idempotency_key = idempotency_key or uuid.uuid4().hex
         response: rpc.SendMessageResponse = await self._call("SendMessage", request)
         return response
@@ -271,6 +279,7 @@ class RunHandle(Generic[Out]):
     ) -> rpc.SpawnChildrenResponse:
         """For a run of the agent `external`: spawns a batch of children."""
         request = spawn_request(specs, mode, max_concurrency)
+        await upload_local(self._connection, (file for spec in specs for file in spec.files.values()))
         request.dry_run, request.request_id = dry_run, request_id or uuid.uuid4().hex
         request.run_id = self.run_id
         if mode in ("wait", "inline") and not dry_run:
@@ -299,16 +308,19 @@ class RunHandle(Generic[Out]):
         else:
             response = await self._call("PollChildren", request)
         await self._make_whole(response.results)
-        return in_order(response, run_ids, self._shapes)
+        with reading(self._connection, self.run_id):
+            return in_order(response, run_ids, self._shapes)
 
     async def finish(self, final_text: str = "", *, structured: object = None, error: str = "") -> Result:
         """For a run of the agent `external`: gives it its answer, or fails it."""
-        request = rpc.FinishRunRequest(
-            final_text=final_text,
-            structured_payload=None if structured is None else to_payload(structured, "structured"),
-            error=Error(message=masked(error)) if error else None,
-        )
-        return to_result((await self._call("FinishRun", request)).result)
+        with Tray() as tray:
+            request = rpc.FinishRunRequest(
+                final_text=final_text,
+                structured_payload=None if structured is None else to_payload(structured, "structured"),
+                error=Error(message=masked(error)) if error else None,
+            )
+        await upload_local(self._connection, tray.files.values())
+        return _result(self._connection, (await self._call("FinishRun", request)).result)
 
     async def _make_whole(self, results: Iterable[RunResult]) -> None:
         """Fetches those that were left out of a large batch."""
@@ -324,6 +336,11 @@ class RunHandle(Generic[Out]):
     async def _call(self, method: str, request: Any) -> Any:
         request.run_id = self.run_id
         return await self._connection.call(RunServiceStub, method, request)
+
+
+def _result(connection: Connection, proto: RunResult, gives: Shape | None = None) -> Result:
+    with reading(connection, proto.run_id):
+        return to_result(proto, gives)
 
 
 def _filter(fields: dict[str, Any]) -> rpc.RunFilter:

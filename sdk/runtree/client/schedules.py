@@ -8,6 +8,7 @@ from typing import Any, Literal, Unpack, get_args
 from runtree.agents.definitions import CodeAgent, In
 from runtree.agents.specs import NO_PROMPT, Options, Spec
 from runtree.client.connection import Connection
+from runtree.client.files import upload_local
 from runtree.client.pages import pages
 from runtree.errors import AccessDenied, Conflict, NotFound, refusal
 from runtree.v1 import schedule_service_pb2 as rpc
@@ -44,7 +45,7 @@ class ScheduleMethods:
         **o: Unpack[ScheduleOptions],
     ) -> Schedule:
         """Creates a schedule, or finds yours with this name and definition. Any other raises `Conflict`."""
-        schedule = _defined(name, cron, agent, prompt, **o)
+        schedule = await _defined(self._connection, name, cron, agent, prompt, **o)
         schedule.paused = paused
         try:
             return await self._schedule("CreateSchedule", rpc.CreateScheduleRequest(schedule=schedule))
@@ -65,7 +66,7 @@ class ScheduleMethods:
         **o: Unpack[ScheduleOptions],
     ) -> Schedule:
         """Replaces the whole definition, so what is left out goes back to its default."""
-        schedule = _defined(name, cron, agent, prompt, **o)
+        schedule = await _defined(self._connection, name, cron, agent, prompt, **o)
         return await self._schedule("UpdateSchedule", rpc.UpdateScheduleRequest(schedule=schedule))
 
     async def get_schedule(self, name: str) -> Schedule:
@@ -111,7 +112,8 @@ class ScheduleMethods:
         return schedule
 
 
-def _defined(
+async def _defined(
+    connection: Connection,
     name: str,
     cron: str,
     agent: str | CodeAgent[In, Any],
@@ -126,11 +128,13 @@ def _defined(
         raise refusal("INVALID_FIELD", why, "concurrency_policy")
     if o.get("idempotency_key"):
         raise refusal("INVALID_FIELD", "a schedule has none: each slot starts one run", "idempotency_key")
+    spec = Spec(agent, prompt, **o)
+    await upload_local(connection, spec.files.values())
     return Schedule(
         name=name,
         cron=cron,
         time_zone=time_zone or "UTC",
-        spec=Spec(agent, prompt, **o).proto,
+        spec=spec.proto,
         concurrency_policy=ConcurrencyPolicy.Value(f"CONCURRENCY_POLICY_{concurrency_policy.upper()}"),
         catch_up_max=catch_up_max,
     )

@@ -98,6 +98,8 @@ class SyncClient:
     answer = _blocking(Client.answer)
     list_agents = _blocking(Client.list_agents)
     caller = _blocking(Client.caller)
+    upload_file = _blocking(Client.upload_file)
+    read_file = _iterating(Client.read_file)
     create_schedule = _blocking(Client.create_schedule)
     update_schedule = _blocking(Client.update_schedule)
     get_schedule = _blocking(Client.get_schedule)

@@ -10,6 +10,7 @@ from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from runtree.v1 import file_pb2 as _file_pb2
 from runtree.v1 import payload_pb2 as _payload_pb2
 import builtins as _builtins
 import sys
@@ -164,6 +165,7 @@ class RunSpec(_message.Message):
     BUDGET_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     CONVERSATION_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """The agent's name, as ListAgents gives it."""
     prompt: _builtins.str
@@ -206,6 +208,10 @@ class RunSpec(_message.Message):
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Labels to find the run by. Children inherit them."""
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_file_pb2.File]:
+        """Up to 1,000 of the user's files, for the task. Code has them as ctx.files."""
+
     def __init__(
         self,
         *,
@@ -221,10 +227,11 @@ class RunSpec(_message.Message):
         budget: Global___Budget | None = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         conversation: _builtins.str = ...,
+        files: _abc.Iterable[_file_pb2.File] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "budget", b"budget", "max_wall_seconds", b"max_wall_seconds", "output_schema", b"output_schema", "output_schema_payload", b"output_schema_payload", "params", b"params", "params_payload", b"params_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "agent", b"agent", "budget", b"budget", "conversation", b"conversation", "labels", b"labels", "max_wall_seconds", b"max_wall_seconds", "model", b"model", "output_schema", b"output_schema", "output_schema_payload", b"output_schema_payload", "params", b"params", "params_payload", b"params_payload", "prompt", b"prompt", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "agent", b"agent", "budget", b"budget", "conversation", b"conversation", "files", b"files", "labels", b"labels", "max_wall_seconds", b"max_wall_seconds", "model", b"model", "output_schema", b"output_schema", "output_schema_payload", b"output_schema_payload", "params", b"params", "params_payload", b"params_payload", "prompt", b"prompt", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_wall_seconds: _TypeAlias = _typing.Literal["max_wall_seconds"]  # noqa: Y015
     _WhichOneofArgType__max_wall_seconds: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds"]  # noqa: Y015

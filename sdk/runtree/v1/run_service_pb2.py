@@ -27,6 +27,7 @@ from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from runtree.v1 import caller_pb2 as runtree_dot_v1_dot_caller__pb2
 from runtree.v1 import event_pb2 as runtree_dot_v1_dot_event__pb2
+from runtree.v1 import file_pb2 as runtree_dot_v1_dot_file__pb2
 from runtree.v1 import model_call_pb2 as runtree_dot_v1_dot_model__call__pb2
 from runtree.v1 import payload_pb2 as runtree_dot_v1_dot_payload__pb2
 from runtree.v1 import run_pb2 as runtree_dot_v1_dot_run__pb2
@@ -34,7 +35,7 @@ from runtree.v1 import talk_pb2 as runtree_dot_v1_dot_talk__pb2
 from runtree.v1 import usage_pb2 as runtree_dot_v1_dot_usage__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cruntree/v1/run_service.proto\x12\nruntree.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17runtree/v1/caller.proto\x1a\x16runtree/v1/event.proto\x1a\x1bruntree/v1/model_call.proto\x1a\x18runtree/v1/payload.proto\x1a\x14runtree/v1/run.proto\x1a\x15runtree/v1/talk.proto\x1a\x16runtree/v1/usage.proto\"\xcb\x01\n\x0fStartRunRequest\x12!\n\x04spec\x18\x01 \x01(\x0b\x32\x13.runtree.v1.RunSpec\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\x12\x32\n\x0fidempotency_ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x16\n\x0e\x61\x66ter_sequence\x18\x04 \x01(\x03\x12\x1b\n\x13include_descendants\x18\x05 \x01(\x08\x12\x13\n\x0bresult_only\x18\x06 \x01(\x08\"0\n\x08\x41\x63\x63\x65pted\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x14\n\x0c\x64\x65\x64uplicated\x18\x02 \x01(\x08\"\x94\x01\n\x10StartRunResponse\x12(\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x14.runtree.v1.AcceptedH\x00\x12%\n\x05\x65vent\x18\x02 \x01(\x0b\x32\x14.runtree.v1.RunEventH\x00\x12\'\n\x06result\x18\x03 \x01(\x0b\x32\x15.runtree.v1.RunResultH\x00\x42\x06\n\x04kind\"\x82\x01\n\x10\x43reateRunRequest\x12!\n\x04spec\x18\x01 \x01(\x0b\x32\x13.runtree.v1.RunSpec\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\x12\x32\n\x0fidempotency_ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"9\n\x11\x43reateRunResponse\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x14\n\x0c\x64\x65\x64uplicated\x18\x02 \x01(\x08\"k\n\x0fWatchRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\x1b\n\x13include_descendants\x18\x03 \x01(\x08\x12\x13\n\x0bresult_only\x18\x04 \x01(\x08\"j\n\x10WatchRunResponse\x12%\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x14.runtree.v1.RunEventH\x00\x12\'\n\x06result\x18\x02 \x01(\x0b\x32\x15.runtree.v1.RunResultH\x00\x42\x06\n\x04kind\"\x80\x04\n\tRunFilter\x12\'\n\x08statuses\x18\x01 \x03(\x0e\x32\x15.runtree.v1.RunStatus\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x15\n\rparent_run_id\x18\x03 \x01(\t\x12\x12\n\nroots_only\x18\x04 \x01(\x08\x12\x10\n\x08schedule\x18\x05 \x01(\t\x12\x31\n\x06labels\x18\x06 \x03(\x0b\x32!.runtree.v1.RunFilter.LabelsEntry\x12\x31\n\rspawned_after\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x32\n\x0espawned_before\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rhas_questions\x18\t \x01(\x08\x12\x14\n\x0c\x63onversation\x18\n \x01(\t\x12\x0c\n\x04mine\x18\x0b \x01(\x08\x12\x0c\n\x04user\x18\x0c \x01(\t\x12\x15\n\rrun_id_prefix\x18\r \x01(\t\x12\x13\n\x0b\x66orked_from\x18\x0e \x01(\t\x12\x18\n\x10has_conversation\x18\x0f \x01(\x08\x12&\n\x05usage\x18\x10 \x01(\x0b\x32\x17.runtree.v1.UsageFilter\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"Q\n\x10WatchRunsRequest\x12%\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x15.runtree.v1.RunFilter\x12\x16\n\x0e\x61\x66ter_position\x18\x02 \x01(\x03\"]\n\x11WatchRunsResponse\x12\x1d\n\x04runs\x18\x01 \x03(\x0b\x32\x0f.runtree.v1.Run\x12\x17\n\x0fremoved_run_ids\x18\x02 \x03(\t\x12\x10\n\x08position\x18\x03 \x01(\x03\"T\n\rGetRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x1b\n\x13include_descendants\x18\x02 \x01(\x08\x12\x16\n\x0e\x61s_of_sequence\x18\x03 \x01(\x03\"\xb0\x01\n\x0eGetRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.runtree.v1.Run\x12!\n\x04spec\x18\x02 \x01(\x0b\x32\x13.runtree.v1.RunSpec\x12%\n\x06result\x18\x03 \x01(\x0b\x32\x15.runtree.v1.RunResult\x12$\n\x0b\x64\x65scendants\x18\x04 \x03(\x0b\x32\x0f.runtree.v1.Run\x12\x10\n\x08sequence\x18\x05 \x01(\x03\"_\n\x0fListRunsRequest\x12%\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x15.runtree.v1.RunFilter\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"\\\n\x10ListRunsResponse\x12\x1d\n\x04runs\x18\x01 \x03(\x0b\x32\x0f.runtree.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08position\x18\x03 \x01(\x03\"\x88\x02\n\x14SpawnChildrenRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x38\n\x08\x63hildren\x18\x02 \x03(\x0b\x32&.runtree.v1.SpawnChildrenRequest.Child\x12#\n\x04mode\x18\x03 \x01(\x0e\x32\x15.runtree.v1.SpawnMode\x12\x17\n\x0fmax_concurrency\x18\x04 \x01(\r\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x1a\x43\n\x05\x43hild\x12!\n\x04spec\x18\x01 \x01(\x0b\x32\x13.runtree.v1.RunSpec\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\"\xf8\x01\n\x15SpawnChildrenResponse\x12\x39\n\x08\x63hildren\x18\x01 \x03(\x0b\x32\'.runtree.v1.SpawnChildrenResponse.Child\x12&\n\x08\x65stimate\x18\x02 \x01(\x0b\x32\x14.runtree.v1.Estimate\x1a|\n\x05\x43hild\x12\x14\n\x0c\x63hild_run_id\x18\x01 \x01(\t\x12\x14\n\x0c\x64\x65\x64uplicated\x18\x02 \x01(\x08\x12%\n\x06result\x18\x03 \x01(\x0b\x32\x15.runtree.v1.RunResult\x12 \n\x05\x65rror\x18\x04 \x01(\x0b\x32\x11.runtree.v1.Error\"\x95\x01\n\x13PollChildrenRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x15\n\rchild_run_ids\x18\x02 \x03(\t\x12*\n\x07timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12+\n\x0breturn_when\x18\x04 \x01(\x0e\x32\x16.runtree.v1.ReturnWhen\"h\n\x14PollChildrenResponse\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.runtree.v1.RunResult\x12(\n\x07pending\x18\x02 \x03(\x0b\x32\x17.runtree.v1.ChildStatus\"\x84\x01\n\x16WaitForChildrenRequest\x12\x31\n\x05spawn\x18\x01 \x01(\x0b\x32 .runtree.v1.SpawnChildrenRequestH\x00\x12/\n\x04poll\x18\x02 \x01(\x0b\x32\x1f.runtree.v1.PollChildrenRequestH\x00\x42\x06\n\x04kind\"\x87\x01\n\x17WaitForChildrenResponse\x12\x32\n\x05spawn\x18\x01 \x01(\x0b\x32!.runtree.v1.SpawnChildrenResponseH\x00\x12\x30\n\x04poll\x18\x02 \x01(\x0b\x32 .runtree.v1.PollChildrenResponseH\x00\x42\x06\n\x04kind\"\xb5\x01\n\x10\x46inishRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nfinal_text\x18\x02 \x01(\t\x12*\n\nstructured\x18\x03 \x01(\x0b\x32\x16.google.protobuf.Value\x12/\n\x12structured_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12 \n\x05\x65rror\x18\x04 \x01(\x0b\x32\x11.runtree.v1.Error\":\n\x11\x46inishRunResponse\x12%\n\x06result\x18\x01 \x01(\x0b\x32\x15.runtree.v1.RunResult\"<\n\x10\x43\x61ncelRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x18\n\x10include_detached\x18\x02 \x01(\x08\":\n\x11\x43\x61ncelRunResponse\x12%\n\x06result\x18\x01 \x01(\x0b\x32\x15.runtree.v1.RunResult\"!\n\x0fPauseRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"0\n\x10PauseRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.runtree.v1.Run\"7\n\x10ResumeRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x13\n\x0bunless_held\x18\x02 \x01(\x08\"1\n\x11ResumeRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.runtree.v1.Run\"\xbe\x01\n\x12SendMessageRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12$\n\x04\x64\x61ta\x18\x03 \x01(\x0b\x32\x16.google.protobuf.Value\x12)\n\x0c\x64\x61ta_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12\r\n\x05topic\x18\x04 \x01(\t\x12\x11\n\tinterrupt\x18\x05 \x01(\x08\x12\x17\n\x0fidempotency_key\x18\x06 \x01(\t\"=\n\x13SendMessageResponse\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x14\n\x0c\x64\x65\x64uplicated\x18\x02 \x01(\x08\"M\n\x14ListQuestionsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"Y\n\x15ListQuestionsResponse\x12\'\n\tquestions\x18\x01 \x03(\x0b\x32\x14.runtree.v1.Question\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xc6\x01\n\x15\x41nswerQuestionRequest\x12\x13\n\x0bquestion_id\x18\x01 \x01(\t\x12\x14\n\x07\x61pprove\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12%\n\x05value\x18\x03 \x01(\x0b\x32\x16.google.protobuf.Value\x12*\n\rvalue_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12\x0f\n\x07\x63omment\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\tB\n\n\x08_approve\"<\n\x16\x41nswerQuestionResponse\x12\"\n\x06\x61nswer\x18\x01 \x01(\x0b\x32\x12.runtree.v1.Answer\"\xb5\x01\n\x0e\x46orkRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x13\n\x0b\x61t_sequence\x18\x02 \x01(\x03\x12\"\n\x06\x62udget\x18\x03 \x01(\x0b\x32\x12.runtree.v1.Budget\x12\r\n\x05model\x18\x04 \x01(\t\x12\x1d\n\x10max_wall_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\x0fidempotency_key\x18\x06 \x01(\tB\x13\n\x11_max_wall_seconds\"7\n\x0f\x46orkRunResponse\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x14\n\x0c\x64\x65\x64uplicated\x18\x02 \x01(\x08\x32\x8f\x0c\n\nRunService\x12G\n\x08StartRun\x12\x1b.runtree.v1.StartRunRequest\x1a\x1c.runtree.v1.StartRunResponse0\x01\x12H\n\tCreateRun\x12\x1c.runtree.v1.CreateRunRequest\x1a\x1d.runtree.v1.CreateRunResponse\x12G\n\x08WatchRun\x12\x1b.runtree.v1.WatchRunRequest\x1a\x1c.runtree.v1.WatchRunResponse0\x01\x12J\n\tWatchRuns\x12\x1c.runtree.v1.WatchRunsRequest\x1a\x1d.runtree.v1.WatchRunsResponse0\x01\x12?\n\x06GetRun\x12\x19.runtree.v1.GetRunRequest\x1a\x1a.runtree.v1.GetRunResponse\x12\x45\n\x08ListRuns\x12\x1b.runtree.v1.ListRunsRequest\x1a\x1c.runtree.v1.ListRunsResponse\x12T\n\rSpawnChildren\x12 .runtree.v1.SpawnChildrenRequest\x1a!.runtree.v1.SpawnChildrenResponse\x12Q\n\x0cPollChildren\x12\x1f.runtree.v1.PollChildrenRequest\x1a .runtree.v1.PollChildrenResponse\x12\\\n\x0fWaitForChildren\x12\".runtree.v1.WaitForChildrenRequest\x1a#.runtree.v1.WaitForChildrenResponse0\x01\x12H\n\tFinishRun\x12\x1c.runtree.v1.FinishRunRequest\x1a\x1d.runtree.v1.FinishRunResponse\x12H\n\tCancelRun\x12\x1c.runtree.v1.CancelRunRequest\x1a\x1d.runtree.v1.CancelRunResponse\x12\x45\n\x08PauseRun\x12\x1b.runtree.v1.PauseRunRequest\x1a\x1c.runtree.v1.PauseRunResponse\x12H\n\tResumeRun\x12\x1c.runtree.v1.ResumeRunRequest\x1a\x1d.runtree.v1.ResumeRunResponse\x12N\n\x0bSendMessage\x12\x1e.runtree.v1.SendMessageRequest\x1a\x1f.runtree.v1.SendMessageResponse\x12T\n\rListQuestions\x12 .runtree.v1.ListQuestionsRequest\x1a!.runtree.v1.ListQuestionsResponse\x12W\n\x0e\x41nswerQuestion\x12!.runtree.v1.AnswerQuestionRequest\x1a\".runtree.v1.AnswerQuestionResponse\x12\x42\n\x07\x46orkRun\x12\x1a.runtree.v1.ForkRunRequest\x1a\x1b.runtree.v1.ForkRunResponse\x12\x45\n\x08GetUsage\x12\x1b.runtree.v1.GetUsageRequest\x1a\x1c.runtree.v1.GetUsageResponse\x12Q\n\x0cGetModelCall\x12\x1f.runtree.v1.GetModelCallRequest\x1a .runtree.v1.GetModelCallResponse\x12H\n\tGetCaller\x12\x1c.runtree.v1.GetCallerRequest\x1a\x1d.runtree.v1.GetCallerResponseB\x18P\x01Z\x14runtree/v1;runtreev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cruntree/v1/run_service.proto\x12\nruntree.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17runtree/v1/caller.proto\x1a\x16runtree/v1/event.proto\x1a\x15runtree/v1/file.proto\x1a\x1bruntree/v1/model_call.proto\x1a\x18runtree/v1/payload.proto\x1a\x14runtree/v1/run.proto\x1a\x15runtree/v1/talk.proto\x1a\x16runtree/v1/usage.proto\"\xcb\x01\n\x0fStartRunRequest\x12!\n\x04spec\x18\x01 \x01(\x0b\x32\x13.runtree.v1.RunSpec\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\x12\x32\n\x0fidempotency_ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x16\n\x0e\x61\x66ter_sequence\x18\x04 \x01(\x03\x12\x1b\n\x13include_descendants\x18\x05 \x01(\x08\x12\x13\n\x0bresult_only\x18\x06 \x01(\x08\"0\n\x08\x41\x63\x63\x65pted\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x14\n\x0c\x64\x65\x64uplicated\x18\x02 \x01(\x08\"\x94\x01\n\x10StartRunResponse\x12(\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x14.runtree.v1.AcceptedH\x00\x12%\n\x05\x65vent\x18\x02 \x01(\x0b\x32\x14.runtree.v1.RunEventH\x00\x12\'\n\x06result\x18\x03 \x01(\x0b\x32\x15.runtree.v1.RunResultH\x00\x42\x06\n\x04kind\"\x82\x01\n\x10\x43reateRunRequest\x12!\n\x04spec\x18\x01 \x01(\x0b\x32\x13.runtree.v1.RunSpec\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\x12\x32\n\x0fidempotency_ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"9\n\x11\x43reateRunResponse\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x14\n\x0c\x64\x65\x64uplicated\x18\x02 \x01(\x08\"k\n\x0fWatchRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\x1b\n\x13include_descendants\x18\x03 \x01(\x08\x12\x13\n\x0bresult_only\x18\x04 \x01(\x08\"j\n\x10WatchRunResponse\x12%\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x14.runtree.v1.RunEventH\x00\x12\'\n\x06result\x18\x02 \x01(\x0b\x32\x15.runtree.v1.RunResultH\x00\x42\x06\n\x04kind\"\x80\x04\n\tRunFilter\x12\'\n\x08statuses\x18\x01 \x03(\x0e\x32\x15.runtree.v1.RunStatus\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x15\n\rparent_run_id\x18\x03 \x01(\t\x12\x12\n\nroots_only\x18\x04 \x01(\x08\x12\x10\n\x08schedule\x18\x05 \x01(\t\x12\x31\n\x06labels\x18\x06 \x03(\x0b\x32!.runtree.v1.RunFilter.LabelsEntry\x12\x31\n\rspawned_after\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x32\n\x0espawned_before\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rhas_questions\x18\t \x01(\x08\x12\x14\n\x0c\x63onversation\x18\n \x01(\t\x12\x0c\n\x04mine\x18\x0b \x01(\x08\x12\x0c\n\x04user\x18\x0c \x01(\t\x12\x15\n\rrun_id_prefix\x18\r \x01(\t\x12\x13\n\x0b\x66orked_from\x18\x0e \x01(\t\x12\x18\n\x10has_conversation\x18\x0f \x01(\x08\x12&\n\x05usage\x18\x10 \x01(\x0b\x32\x17.runtree.v1.UsageFilter\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"Q\n\x10WatchRunsRequest\x12%\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x15.runtree.v1.RunFilter\x12\x16\n\x0e\x61\x66ter_position\x18\x02 \x01(\x03\"]\n\x11WatchRunsResponse\x12\x1d\n\x04runs\x18\x01 \x03(\x0b\x32\x0f.runtree.v1.Run\x12\x17\n\x0fremoved_run_ids\x18\x02 \x03(\t\x12\x10\n\x08position\x18\x03 \x01(\x03\"T\n\rGetRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x1b\n\x13include_descendants\x18\x02 \x01(\x08\x12\x16\n\x0e\x61s_of_sequence\x18\x03 \x01(\x03\"\xb0\x01\n\x0eGetRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.runtree.v1.Run\x12!\n\x04spec\x18\x02 \x01(\x0b\x32\x13.runtree.v1.RunSpec\x12%\n\x06result\x18\x03 \x01(\x0b\x32\x15.runtree.v1.RunResult\x12$\n\x0b\x64\x65scendants\x18\x04 \x03(\x0b\x32\x0f.runtree.v1.Run\x12\x10\n\x08sequence\x18\x05 \x01(\x03\"_\n\x0fListRunsRequest\x12%\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x15.runtree.v1.RunFilter\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"\\\n\x10ListRunsResponse\x12\x1d\n\x04runs\x18\x01 \x03(\x0b\x32\x0f.runtree.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08position\x18\x03 \x01(\x03\"\x88\x02\n\x14SpawnChildrenRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x38\n\x08\x63hildren\x18\x02 \x03(\x0b\x32&.runtree.v1.SpawnChildrenRequest.Child\x12#\n\x04mode\x18\x03 \x01(\x0e\x32\x15.runtree.v1.SpawnMode\x12\x17\n\x0fmax_concurrency\x18\x04 \x01(\r\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x1a\x43\n\x05\x43hild\x12!\n\x04spec\x18\x01 \x01(\x0b\x32\x13.runtree.v1.RunSpec\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\"\xf8\x01\n\x15SpawnChildrenResponse\x12\x39\n\x08\x63hildren\x18\x01 \x03(\x0b\x32\'.runtree.v1.SpawnChildrenResponse.Child\x12&\n\x08\x65stimate\x18\x02 \x01(\x0b\x32\x14.runtree.v1.Estimate\x1a|\n\x05\x43hild\x12\x14\n\x0c\x63hild_run_id\x18\x01 \x01(\t\x12\x14\n\x0c\x64\x65\x64uplicated\x18\x02 \x01(\x08\x12%\n\x06result\x18\x03 \x01(\x0b\x32\x15.runtree.v1.RunResult\x12 \n\x05\x65rror\x18\x04 \x01(\x0b\x32\x11.runtree.v1.Error\"\x95\x01\n\x13PollChildrenRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x15\n\rchild_run_ids\x18\x02 \x03(\t\x12*\n\x07timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12+\n\x0breturn_when\x18\x04 \x01(\x0e\x32\x16.runtree.v1.ReturnWhen\"h\n\x14PollChildrenResponse\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.runtree.v1.RunResult\x12(\n\x07pending\x18\x02 \x03(\x0b\x32\x17.runtree.v1.ChildStatus\"\x84\x01\n\x16WaitForChildrenRequest\x12\x31\n\x05spawn\x18\x01 \x01(\x0b\x32 .runtree.v1.SpawnChildrenRequestH\x00\x12/\n\x04poll\x18\x02 \x01(\x0b\x32\x1f.runtree.v1.PollChildrenRequestH\x00\x42\x06\n\x04kind\"\x87\x01\n\x17WaitForChildrenResponse\x12\x32\n\x05spawn\x18\x01 \x01(\x0b\x32!.runtree.v1.SpawnChildrenResponseH\x00\x12\x30\n\x04poll\x18\x02 \x01(\x0b\x32 .runtree.v1.PollChildrenResponseH\x00\x42\x06\n\x04kind\"\xb5\x01\n\x10\x46inishRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nfinal_text\x18\x02 \x01(\t\x12*\n\nstructured\x18\x03 \x01(\x0b\x32\x16.google.protobuf.Value\x12/\n\x12structured_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12 \n\x05\x65rror\x18\x04 \x01(\x0b\x32\x11.runtree.v1.Error\":\n\x11\x46inishRunResponse\x12%\n\x06result\x18\x01 \x01(\x0b\x32\x15.runtree.v1.RunResult\"<\n\x10\x43\x61ncelRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x18\n\x10include_detached\x18\x02 \x01(\x08\":\n\x11\x43\x61ncelRunResponse\x12%\n\x06result\x18\x01 \x01(\x0b\x32\x15.runtree.v1.RunResult\"!\n\x0fPauseRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"0\n\x10PauseRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.runtree.v1.Run\"7\n\x10ResumeRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x13\n\x0bunless_held\x18\x02 \x01(\x08\"1\n\x11ResumeRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.runtree.v1.Run\"\xbe\x01\n\x12SendMessageRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12$\n\x04\x64\x61ta\x18\x03 \x01(\x0b\x32\x16.google.protobuf.Value\x12)\n\x0c\x64\x61ta_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12\r\n\x05topic\x18\x04 \x01(\t\x12\x11\n\tinterrupt\x18\x05 \x01(\x08\x12\x17\n\x0fidempotency_key\x18\x06 \x01(\t\"=\n\x13SendMessageResponse\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x14\n\x0c\x64\x65\x64uplicated\x18\x02 \x01(\x08\"M\n\x14ListQuestionsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"Y\n\x15ListQuestionsResponse\x12\'\n\tquestions\x18\x01 \x03(\x0b\x32\x14.runtree.v1.Question\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xc6\x01\n\x15\x41nswerQuestionRequest\x12\x13\n\x0bquestion_id\x18\x01 \x01(\t\x12\x14\n\x07\x61pprove\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12%\n\x05value\x18\x03 \x01(\x0b\x32\x16.google.protobuf.Value\x12*\n\rvalue_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12\x0f\n\x07\x63omment\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\tB\n\n\x08_approve\"<\n\x16\x41nswerQuestionResponse\x12\"\n\x06\x61nswer\x18\x01 \x01(\x0b\x32\x12.runtree.v1.Answer\"\xb5\x01\n\x0e\x46orkRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x13\n\x0b\x61t_sequence\x18\x02 \x01(\x03\x12\"\n\x06\x62udget\x18\x03 \x01(\x0b\x32\x12.runtree.v1.Budget\x12\r\n\x05model\x18\x04 \x01(\t\x12\x1d\n\x10max_wall_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\x0fidempotency_key\x18\x06 \x01(\tB\x13\n\x11_max_wall_seconds\"7\n\x0f\x46orkRunResponse\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x14\n\x0c\x64\x65\x64uplicated\x18\x02 \x01(\x08\x32\xa7\r\n\nRunService\x12G\n\x08StartRun\x12\x1b.runtree.v1.StartRunRequest\x1a\x1c.runtree.v1.StartRunResponse0\x01\x12H\n\tCreateRun\x12\x1c.runtree.v1.CreateRunRequest\x1a\x1d.runtree.v1.CreateRunResponse\x12G\n\x08WatchRun\x12\x1b.runtree.v1.WatchRunRequest\x1a\x1c.runtree.v1.WatchRunResponse0\x01\x12J\n\tWatchRuns\x12\x1c.runtree.v1.WatchRunsRequest\x1a\x1d.runtree.v1.WatchRunsResponse0\x01\x12?\n\x06GetRun\x12\x19.runtree.v1.GetRunRequest\x1a\x1a.runtree.v1.GetRunResponse\x12\x45\n\x08ListRuns\x12\x1b.runtree.v1.ListRunsRequest\x1a\x1c.runtree.v1.ListRunsResponse\x12T\n\rSpawnChildren\x12 .runtree.v1.SpawnChildrenRequest\x1a!.runtree.v1.SpawnChildrenResponse\x12Q\n\x0cPollChildren\x12\x1f.runtree.v1.PollChildrenRequest\x1a .runtree.v1.PollChildrenResponse\x12\\\n\x0fWaitForChildren\x12\".runtree.v1.WaitForChildrenRequest\x1a#.runtree.v1.WaitForChildrenResponse0\x01\x12H\n\tFinishRun\x12\x1c.runtree.v1.FinishRunRequest\x1a\x1d.runtree.v1.FinishRunResponse\x12H\n\tCancelRun\x12\x1c.runtree.v1.CancelRunRequest\x1a\x1d.runtree.v1.CancelRunResponse\x12\x45\n\x08PauseRun\x12\x1b.runtree.v1.PauseRunRequest\x1a\x1c.runtree.v1.PauseRunResponse\x12H\n\tResumeRun\x12\x1c.runtree.v1.ResumeRunRequest\x1a\x1d.runtree.v1.ResumeRunResponse\x12N\n\x0bSendMessage\x12\x1e.runtree.v1.SendMessageRequest\x1a\x1f.runtree.v1.SendMessageResponse\x12T\n\rListQuestions\x12 .runtree.v1.ListQuestionsRequest\x1a!.runtree.v1.ListQuestionsResponse\x12W\n\x0e\x41nswerQuestion\x12!.runtree.v1.AnswerQuestionRequest\x1a\".runtree.v1.AnswerQuestionResponse\x12\x42\n\x07\x46orkRun\x12\x1a.runtree.v1.ForkRunRequest\x1a\x1b.runtree.v1.ForkRunResponse\x12M\n\nUploadFile\x12\x1d.runtree.v1.UploadFileRequest\x1a\x1e.runtree.v1.UploadFileResponse(\x01\x12G\n\x08ReadFile\x12\x1b.runtree.v1.ReadFileRequest\x1a\x1c.runtree.v1.ReadFileResponse0\x01\x12\x45\n\x08GetUsage\x12\x1b.runtree.v1.GetUsageRequest\x1a\x1c.runtree.v1.GetUsageResponse\x12Q\n\x0cGetModelCall\x12\x1f.runtree.v1.GetModelCallRequest\x1a .runtree.v1.GetModelCallResponse\x12H\n\tGetCaller\x12\x1c.runtree.v1.GetCallerRequest\x1a\x1d.runtree.v1.GetCallerResponseB\x18P\x01Z\x14runtree/v1;runtreev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,84 +45,84 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024runtree/v1;runtreev1'
   _globals['_RUNFILTER_LABELSENTRY']._loaded_options = None
   _globals['_RUNFILTER_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_STARTRUNREQUEST']._serialized_start=313
-  _globals['_STARTRUNREQUEST']._serialized_end=516
-  _globals['_ACCEPTED']._serialized_start=518
-  _globals['_ACCEPTED']._serialized_end=566
-  _globals['_STARTRUNRESPONSE']._serialized_start=569
-  _globals['_STARTRUNRESPONSE']._serialized_end=717
-  _globals['_CREATERUNREQUEST']._serialized_start=720
-  _globals['_CREATERUNREQUEST']._serialized_end=850
-  _globals['_CREATERUNRESPONSE']._serialized_start=852
-  _globals['_CREATERUNRESPONSE']._serialized_end=909
-  _globals['_WATCHRUNREQUEST']._serialized_start=911
-  _globals['_WATCHRUNREQUEST']._serialized_end=1018
-  _globals['_WATCHRUNRESPONSE']._serialized_start=1020
-  _globals['_WATCHRUNRESPONSE']._serialized_end=1126
-  _globals['_RUNFILTER']._serialized_start=1129
-  _globals['_RUNFILTER']._serialized_end=1641
-  _globals['_RUNFILTER_LABELSENTRY']._serialized_start=1596
-  _globals['_RUNFILTER_LABELSENTRY']._serialized_end=1641
-  _globals['_WATCHRUNSREQUEST']._serialized_start=1643
-  _globals['_WATCHRUNSREQUEST']._serialized_end=1724
-  _globals['_WATCHRUNSRESPONSE']._serialized_start=1726
-  _globals['_WATCHRUNSRESPONSE']._serialized_end=1819
-  _globals['_GETRUNREQUEST']._serialized_start=1821
-  _globals['_GETRUNREQUEST']._serialized_end=1905
-  _globals['_GETRUNRESPONSE']._serialized_start=1908
-  _globals['_GETRUNRESPONSE']._serialized_end=2084
-  _globals['_LISTRUNSREQUEST']._serialized_start=2086
-  _globals['_LISTRUNSREQUEST']._serialized_end=2181
-  _globals['_LISTRUNSRESPONSE']._serialized_start=2183
-  _globals['_LISTRUNSRESPONSE']._serialized_end=2275
-  _globals['_SPAWNCHILDRENREQUEST']._serialized_start=2278
-  _globals['_SPAWNCHILDRENREQUEST']._serialized_end=2542
-  _globals['_SPAWNCHILDRENREQUEST_CHILD']._serialized_start=2475
-  _globals['_SPAWNCHILDRENREQUEST_CHILD']._serialized_end=2542
-  _globals['_SPAWNCHILDRENRESPONSE']._serialized_start=2545
-  _globals['_SPAWNCHILDRENRESPONSE']._serialized_end=2793
-  _globals['_SPAWNCHILDRENRESPONSE_CHILD']._serialized_start=2669
-  _globals['_SPAWNCHILDRENRESPONSE_CHILD']._serialized_end=2793
-  _globals['_POLLCHILDRENREQUEST']._serialized_start=2796
-  _globals['_POLLCHILDRENREQUEST']._serialized_end=2945
-  _globals['_POLLCHILDRENRESPONSE']._serialized_start=2947
-  _globals['_POLLCHILDRENRESPONSE']._serialized_end=3051
-  _globals['_WAITFORCHILDRENREQUEST']._serialized_start=3054
-  _globals['_WAITFORCHILDRENREQUEST']._serialized_end=3186
-  _globals['_WAITFORCHILDRENRESPONSE']._serialized_start=3189
-  _globals['_WAITFORCHILDRENRESPONSE']._serialized_end=3324
-  _globals['_FINISHRUNREQUEST']._serialized_start=3327
-  _globals['_FINISHRUNREQUEST']._serialized_end=3508
-  _globals['_FINISHRUNRESPONSE']._serialized_start=3510
-  _globals['_FINISHRUNRESPONSE']._serialized_end=3568
-  _globals['_CANCELRUNREQUEST']._serialized_start=3570
-  _globals['_CANCELRUNREQUEST']._serialized_end=3630
-  _globals['_CANCELRUNRESPONSE']._serialized_start=3632
-  _globals['_CANCELRUNRESPONSE']._serialized_end=3690
-  _globals['_PAUSERUNREQUEST']._serialized_start=3692
-  _globals['_PAUSERUNREQUEST']._serialized_end=3725
-  _globals['_PAUSERUNRESPONSE']._serialized_start=3727
-  _globals['_PAUSERUNRESPONSE']._serialized_end=3775
-  _globals['_RESUMERUNREQUEST']._serialized_start=3777
-  _globals['_RESUMERUNREQUEST']._serialized_end=3832
-  _globals['_RESUMERUNRESPONSE']._serialized_start=3834
-  _globals['_RESUMERUNRESPONSE']._serialized_end=3883
-  _globals['_SENDMESSAGEREQUEST']._serialized_start=3886
-  _globals['_SENDMESSAGEREQUEST']._serialized_end=4076
-  _globals['_SENDMESSAGERESPONSE']._serialized_start=4078
-  _globals['_SENDMESSAGERESPONSE']._serialized_end=4139
-  _globals['_LISTQUESTIONSREQUEST']._serialized_start=4141
-  _globals['_LISTQUESTIONSREQUEST']._serialized_end=4218
-  _globals['_LISTQUESTIONSRESPONSE']._serialized_start=4220
-  _globals['_LISTQUESTIONSRESPONSE']._serialized_end=4309
-  _globals['_ANSWERQUESTIONREQUEST']._serialized_start=4312
-  _globals['_ANSWERQUESTIONREQUEST']._serialized_end=4510
-  _globals['_ANSWERQUESTIONRESPONSE']._serialized_start=4512
-  _globals['_ANSWERQUESTIONRESPONSE']._serialized_end=4572
-  _globals['_FORKRUNREQUEST']._serialized_start=4575
-  _globals['_FORKRUNREQUEST']._serialized_end=4756
-  _globals['_FORKRUNRESPONSE']._serialized_start=4758
-  _globals['_FORKRUNRESPONSE']._serialized_end=4813
-  _globals['_RUNSERVICE']._serialized_start=4816
-  _globals['_RUNSERVICE']._serialized_end=6367
+  _globals['_STARTRUNREQUEST']._serialized_start=336
+  _globals['_STARTRUNREQUEST']._serialized_end=539
+  _globals['_ACCEPTED']._serialized_start=541
+  _globals['_ACCEPTED']._serialized_end=589
+  _globals['_STARTRUNRESPONSE']._serialized_start=592
+  _globals['_STARTRUNRESPONSE']._serialized_end=740
+  _globals['_CREATERUNREQUEST']._serialized_start=743
+  _globals['_CREATERUNREQUEST']._serialized_end=873
+  _globals['_CREATERUNRESPONSE']._serialized_start=875
+  _globals['_CREATERUNRESPONSE']._serialized_end=932
+  _globals['_WATCHRUNREQUEST']._serialized_start=934
+  _globals['_WATCHRUNREQUEST']._serialized_end=1041
+  _globals['_WATCHRUNRESPONSE']._serialized_start=1043
+  _globals['_WATCHRUNRESPONSE']._serialized_end=1149
+  _globals['_RUNFILTER']._serialized_start=1152
+  _globals['_RUNFILTER']._serialized_end=1664
+  _globals['_RUNFILTER_LABELSENTRY']._serialized_start=1619
+  _globals['_RUNFILTER_LABELSENTRY']._serialized_end=1664
+  _globals['_WATCHRUNSREQUEST']._serialized_start=1666
+  _globals['_WATCHRUNSREQUEST']._serialized_end=1747
+  _globals['_WATCHRUNSRESPONSE']._serialized_start=1749
+  _globals['_WATCHRUNSRESPONSE']._serialized_end=1842
+  _globals['_GETRUNREQUEST']._serialized_start=1844
+  _globals['_GETRUNREQUEST']._serialized_end=1928
+  _globals['_GETRUNRESPONSE']._serialized_start=1931
+  _globals['_GETRUNRESPONSE']._serialized_end=2107
+  _globals['_LISTRUNSREQUEST']._serialized_start=2109
+  _globals['_LISTRUNSREQUEST']._serialized_end=2204
+  _globals['_LISTRUNSRESPONSE']._serialized_start=2206
+  _globals['_LISTRUNSRESPONSE']._serialized_end=2298
+  _globals['_SPAWNCHILDRENREQUEST']._serialized_start=2301
+  _globals['_SPAWNCHILDRENREQUEST']._serialized_end=2565
+  _globals['_SPAWNCHILDRENREQUEST_CHILD']._serialized_start=2498
+  _globals['_SPAWNCHILDRENREQUEST_CHILD']._serialized_end=2565
+  _globals['_SPAWNCHILDRENRESPONSE']._serialized_start=2568
+  _globals['_SPAWNCHILDRENRESPONSE']._serialized_end=2816
+  _globals['_SPAWNCHILDRENRESPONSE_CHILD']._serialized_start=2692
+  _globals['_SPAWNCHILDRENRESPONSE_CHILD']._serialized_end=2816
+  _globals['_POLLCHILDRENREQUEST']._serialized_start=2819
+  _globals['_POLLCHILDRENREQUEST']._serialized_end=2968
+  _globals['_POLLCHILDRENRESPONSE']._serialized_start=2970
+  _globals['_POLLCHILDRENRESPONSE']._serialized_end=3074
+  _globals['_WAITFORCHILDRENREQUEST']._serialized_start=3077
+  _globals['_WAITFORCHILDRENREQUEST']._serialized_end=3209
+  _globals['_WAITFORCHILDRENRESPONSE']._serialized_start=3212
+  _globals['_WAITFORCHILDRENRESPONSE']._serialized_end=3347
+  _globals['_FINISHRUNREQUEST']._serialized_start=3350
+  _globals['_FINISHRUNREQUEST']._serialized_end=3531
+  _globals['_FINISHRUNRESPONSE']._serialized_start=3533
+  _globals['_FINISHRUNRESPONSE']._serialized_end=3591
+  _globals['_CANCELRUNREQUEST']._serialized_start=3593
+  _globals['_CANCELRUNREQUEST']._serialized_end=3653
+  _globals['_CANCELRUNRESPONSE']._serialized_start=3655
+  _globals['_CANCELRUNRESPONSE']._serialized_end=3713
+  _globals['_PAUSERUNREQUEST']._serialized_start=3715
+  _globals['_PAUSERUNREQUEST']._serialized_end=3748
+  _globals['_PAUSERUNRESPONSE']._serialized_start=3750
+  _globals['_PAUSERUNRESPONSE']._serialized_end=3798
+  _globals['_RESUMERUNREQUEST']._serialized_start=3800
+  _globals['_RESUMERUNREQUEST']._serialized_end=3855
+  _globals['_RESUMERUNRESPONSE']._serialized_start=3857
+  _globals['_RESUMERUNRESPONSE']._serialized_end=3906
+  _globals['_SENDMESSAGEREQUEST']._serialized_start=3909
+  _globals['_SENDMESSAGEREQUEST']._serialized_end=4099
+  _globals['_SENDMESSAGERESPONSE']._serialized_start=4101
+  _globals['_SENDMESSAGERESPONSE']._serialized_end=4162
+  _globals['_LISTQUESTIONSREQUEST']._serialized_start=4164
+  _globals['_LISTQUESTIONSREQUEST']._serialized_end=4241
+  _globals['_LISTQUESTIONSRESPONSE']._serialized_start=4243
+  _globals['_LISTQUESTIONSRESPONSE']._serialized_end=4332
+  _globals['_ANSWERQUESTIONREQUEST']._serialized_start=4335
+  _globals['_ANSWERQUESTIONREQUEST']._serialized_end=4533
+  _globals['_ANSWERQUESTIONRESPONSE']._serialized_start=4535
+  _globals['_ANSWERQUESTIONRESPONSE']._serialized_end=4595
+  _globals['_FORKRUNREQUEST']._serialized_start=4598
+  _globals['_FORKRUNREQUEST']._serialized_end=4779
+  _globals['_FORKRUNRESPONSE']._serialized_start=4781
+  _globals['_FORKRUNRESPONSE']._serialized_end=4836
+  _globals['_RUNSERVICE']._serialized_start=4839
+  _globals['_RUNSERVICE']._serialized_end=6542
 # @@protoc_insertion_point(module_scope)

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from runtree.v1 import caller_pb2 as runtree_dot_v1_dot_caller__pb2
+from runtree.v1 import file_pb2 as runtree_dot_v1_dot_file__pb2
 from runtree.v1 import model_call_pb2 as runtree_dot_v1_dot_model__call__pb2
 from runtree.v1 import run_service_pb2 as runtree_dot_v1_dot_run__service__pb2
 from runtree.v1 import usage_pb2 as runtree_dot_v1_dot_usage__pb2
@@ -125,6 +126,16 @@ class RunServiceStub:
                 '/runtree.v1.RunService/ForkRun',
                 request_serializer=runtree_dot_v1_dot_run__service__pb2.ForkRunRequest.SerializeToString,
                 response_deserializer=runtree_dot_v1_dot_run__service__pb2.ForkRunResponse.FromString,
+                _registered_method=True)
+        self.UploadFile = channel.stream_unary(
+                '/runtree.v1.RunService/UploadFile',
+                request_serializer=runtree_dot_v1_dot_file__pb2.UploadFileRequest.SerializeToString,
+                response_deserializer=runtree_dot_v1_dot_file__pb2.UploadFileResponse.FromString,
+                _registered_method=True)
+        self.ReadFile = channel.unary_stream(
+                '/runtree.v1.RunService/ReadFile',
+                request_serializer=runtree_dot_v1_dot_file__pb2.ReadFileRequest.SerializeToString,
+                response_deserializer=runtree_dot_v1_dot_file__pb2.ReadFileResponse.FromString,
                 _registered_method=True)
         self.GetUsage = channel.unary_unary(
                 '/runtree.v1.RunService/GetUsage',
@@ -269,6 +280,20 @@ class RunServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UploadFile(self, request_iterator, context):
+        """Stores a file of up to 1 GiB as the caller's. Equal bytes are stored once, so it is safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadFile(self, request, context):
+        """Streams the bytes of a file, or of a large value.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetUsage(self, request, context):
         """Sums tokens and cost over a period, by day, agent, model, user or label.
         """
@@ -377,6 +402,16 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.ForkRun,
                     request_deserializer=runtree_dot_v1_dot_run__service__pb2.ForkRunRequest.FromString,
                     response_serializer=runtree_dot_v1_dot_run__service__pb2.ForkRunResponse.SerializeToString,
+            ),
+            'UploadFile': grpc.stream_unary_rpc_method_handler(
+                    servicer.UploadFile,
+                    request_deserializer=runtree_dot_v1_dot_file__pb2.UploadFileRequest.FromString,
+                    response_serializer=runtree_dot_v1_dot_file__pb2.UploadFileResponse.SerializeToString,
+            ),
+            'ReadFile': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadFile,
+                    request_deserializer=runtree_dot_v1_dot_file__pb2.ReadFileRequest.FromString,
+                    response_serializer=runtree_dot_v1_dot_file__pb2.ReadFileResponse.SerializeToString,
             ),
             'GetUsage': grpc.unary_unary_rpc_method_handler(
                     servicer.GetUsage,
@@ -857,6 +892,60 @@ class RunService:
             '/runtree.v1.RunService/ForkRun',
             runtree_dot_v1_dot_run__service__pb2.ForkRunRequest.SerializeToString,
             runtree_dot_v1_dot_run__service__pb2.ForkRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UploadFile(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/runtree.v1.RunService/UploadFile',
+            runtree_dot_v1_dot_file__pb2.UploadFileRequest.SerializeToString,
+            runtree_dot_v1_dot_file__pb2.UploadFileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadFile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/runtree.v1.RunService/ReadFile',
+            runtree_dot_v1_dot_file__pb2.ReadFileRequest.SerializeToString,
+            runtree_dot_v1_dot_file__pb2.ReadFileResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from runtree.v1 import caller_pb2 as _caller_pb2
+from runtree.v1 import file_pb2 as _file_pb2
 from runtree.v1 import model_call_pb2 as _model_call_pb2
 from runtree.v1 import run_service_pb2 as _run_service_pb2
 from runtree.v1 import usage_pb2 as _usage_pb2
@@ -74,6 +75,10 @@ class RunServiceStub:
     """Answers a question. The first answer wins, and repeating it succeeds."""
     ForkRun: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ForkRunRequest, _run_service_pb2.ForkRunResponse]
     """Starts a new tree on today's code, which reuses what a tree has already done."""
+    UploadFile: _grpc.StreamUnaryMultiCallable[_file_pb2.UploadFileRequest, _file_pb2.UploadFileResponse]
+    """Stores a file of up to 1 GiB as the caller's. Equal bytes are stored once, so it is safe to repeat."""
+    ReadFile: _grpc.UnaryStreamMultiCallable[_file_pb2.ReadFileRequest, _file_pb2.ReadFileResponse]
+    """Streams the bytes of a file, or of a large value."""
     GetUsage: _grpc.UnaryUnaryMultiCallable[_usage_pb2.GetUsageRequest, _usage_pb2.GetUsageResponse]
     """Sums tokens and cost over a period, by day, agent, model, user or label."""
     GetModelCall: _grpc.UnaryUnaryMultiCallable[_model_call_pb2.GetModelCallRequest, _model_call_pb2.GetModelCallResponse]
@@ -124,6 +129,10 @@ class RunServiceAsyncStub(RunServiceStub):
     """Answers a question. The first answer wins, and repeating it succeeds."""
     ForkRun: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ForkRunRequest, _run_service_pb2.ForkRunResponse]  # type: ignore[assignment]
     """Starts a new tree on today's code, which reuses what a tree has already done."""
+    UploadFile: _aio.StreamUnaryMultiCallable[_file_pb2.UploadFileRequest, _file_pb2.UploadFileResponse]  # type: ignore[assignment]
+    """Stores a file of up to 1 GiB as the caller's. Equal bytes are stored once, so it is safe to repeat."""
+    ReadFile: _aio.UnaryStreamMultiCallable[_file_pb2.ReadFileRequest, _file_pb2.ReadFileResponse]  # type: ignore[assignment]
+    """Streams the bytes of a file, or of a large value."""
     GetUsage: _aio.UnaryUnaryMultiCallable[_usage_pb2.GetUsageRequest, _usage_pb2.GetUsageResponse]  # type: ignore[assignment]
     """Sums tokens and cost over a period, by day, agent, model, user or label."""
     GetModelCall: _aio.UnaryUnaryMultiCallable[_model_call_pb2.GetModelCallRequest, _model_call_pb2.GetModelCallResponse]  # type: ignore[assignment]
@@ -273,6 +282,22 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_run_service_pb2.ForkRunResponse, _abc.Awaitable[_run_service_pb2.ForkRunResponse]]:
         """Starts a new tree on today's code, which reuses what a tree has already done."""
+
+    @_abc_1.abstractmethod
+    def UploadFile(
+        self,
+        request_iterator: _MaybeAsyncIterator[_file_pb2.UploadFileRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_file_pb2.UploadFileResponse, _abc.Awaitable[_file_pb2.UploadFileResponse]]:
+        """Stores a file of up to 1 GiB as the caller's. Equal bytes are stored once, so it is safe to repeat."""
+
+    @_abc_1.abstractmethod
+    def ReadFile(
+        self,
+        request: _file_pb2.ReadFileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_file_pb2.ReadFileResponse], _abc.AsyncIterator[_file_pb2.ReadFileResponse]]:
+        """Streams the bytes of a file, or of a large value."""
 
     @_abc_1.abstractmethod
     def GetUsage(

@@ -11,6 +11,7 @@ from google.protobuf.struct_pb2 import Struct, Value
 
 from runtree.errors import refusal
 from runtree.v1.payload_pb2 import Payload
+from runtree.values import files
 
 # From here on, a double cannot tell a whole number from its neighbours.
 EXACT_BELOW = 2**53
@@ -19,6 +20,7 @@ MAX_NESTING = 24
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _decode = json.JSONDecoder().decode
+_decode_files = json.JSONDecoder(object_hook=files.revived).decode
 
 
 def to_payload(data: object, field: str) -> Payload:
@@ -47,6 +49,12 @@ def from_json(text: str | bytes) -> Any:
     return _decode(text if isinstance(text, str) else text.decode())
 
 
+def with_files(text: str | bytes) -> Any:
+    """JSON as users' code gets it, where a file is a `File`. None if there is no text."""
+    text = text if isinstance(text, str) else text.decode()
+    return (_decode_files if files.KEY in text else _decode)(text) if text else None
+
+
 def write(data: Any) -> str:
     """For data that is plain already."""
     return _encode(data)
@@ -66,6 +74,8 @@ def plain(data: object, field: str, depth: int = 0) -> Any:
         return {_key(key, field): plain(item, f"{field}.{key}", depth + 1) for key, item in data.items()}
     if isinstance(data, list | tuple):
         return [plain(item, f"{field}[{i}]", depth + 1) for i, item in enumerate(data)]
+    if isinstance(data, files.File):
+        return data.to_json()
     if hasattr(data, "model_dump"):
         from runtree.values.models import dump_model  # It loads pydantic, which whoever has a model has done.
 

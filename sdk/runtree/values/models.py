@@ -18,6 +18,7 @@ from pydantic_core import (
 )
 
 from runtree.errors import refusal
+from runtree.values.files import File
 
 # Bytes are written as the text that they spell in UTF-8. Any others become a data URL.
 BINARY = "data:;base64,"
@@ -49,7 +50,7 @@ class Codec:
 
     def load(self, data: object, field: str) -> Any:
         with _refusing(field):  # As JSON, so that a strict model takes text for a date.
-            return self._validator.validate_json(json.dumps(data), by_name=True)
+            return self._validator.validate_json(json.dumps(data, default=File.to_json), by_name=True)
 
     def spell(self, valid: object, mode: str = "json", **options: Any) -> Any:
         """Writes it with no check."""

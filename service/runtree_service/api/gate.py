@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -25,6 +25,7 @@ log = logging.getLogger("runtree.api")
 
 MAX_TRACEPARENT_CHARS = 128
 STARTS = frozenset({"StartRun", "CreateRun", "ForkRun"})
+UPLOAD = "UploadFile"  # Its handler takes the stream of its requests, and a door calls `upload`.
 WORKER_SERVICE = "runtree.v1.WorkerService"
 
 Authenticate = Callable[[str], Awaitable[Caller]]
@@ -74,12 +75,14 @@ class Gate:
         max_tenant_streams: int,
         pressure: Pressure,
         tenant_share: float,
+        check_files: Callable[[Message, Caller], Awaitable[None]],
     ) -> None:
         self.pressure = pressure
         self.methods = {
             rpc.name: _method(rpc, parts) for service, parts in apis.items() for rpc in service.methods
         }
         self._authenticate = authenticate
+        self._check_files = check_files
         self._require_available = require_available
         self._streams = Streams(streams, max_tenant_streams, tenant_share)
 
@@ -101,7 +104,7 @@ class Gate:
         if method.name in STARTS:
             await self.pressure.admit(caller.tenant, _key(request, caller))
         with _hiding_bugs(method):
-            response: Message = await method.handle(lift_request(request), caller)
+            response: Message = await method.handle(await self._taken(method, request, caller), caller)
             return _shown(method, response)
 
     async def stream(
@@ -111,9 +114,25 @@ class Gate:
         if method.name in STARTS and not getattr(request, "after_sequence", 0):  # That one only rejoins.
             await self.pressure.admit(caller.tenant, _key(request, caller))
         with self._streams.open(caller.tenant, method.service == WORKER_SERVICE), _hiding_bugs(method):
-            async with aclosing(method.handle(lift_request(request), caller)) as responses:
+            async with aclosing(
+                method.handle(await self._taken(method, request, caller), caller)
+            ) as responses:
                 async for response in responses:
                     yield None if response is None else _shown(method, response)
+
+    async def upload(self, requests: AsyncIterator[Any], caller: Caller) -> Message:
+        with (
+            self._streams.open(caller.tenant, is_workers=False),
+            _hiding_bugs(method := self.methods[UPLOAD]),
+        ):
+            response: Message = await method.handle(requests, caller)
+            return response
+
+    async def _taken(self, method: Method, request: Message, caller: Caller) -> Message:
+        lift_request(request)
+        if method.service != WORKER_SERVICE:  # A worker's files are those of each run's user.
+            await self._check_files(request, caller)
+        return request
 
 
 def _shown(method: Method, response: Message) -> Message:

@@ -22,7 +22,7 @@ from starlette.responses import JSONResponse
 
 from runtree.client.connection import HEARTBEAT, OPENED
 from runtree.errors import RuntreeError
-from runtree_service.api.gate import WORKER_SERVICE, Gate, Method
+from runtree_service.api.gate import UPLOAD, WORKER_SERVICE, Gate, Method
 from runtree_service.domain.commands.access import Caller
 from runtree_service.doors.heartbeats import Heartbeats
 from runtree_service.doors.http.gateway import HTTP_STATUSES
@@ -64,7 +64,7 @@ class _Door:
         self._methods = {
             f"/{method.service}/{method.name}": method
             for method in gate.methods.values()
-            if method.service != WORKER_SERVICE
+            if method.service != WORKER_SERVICE and method.name != UPLOAD
         }
         self._app: Any = _Application(
             service=None,

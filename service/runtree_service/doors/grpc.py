@@ -20,7 +20,7 @@ from runtree.errors import RuntreeError, SetupError, refusal
 from runtree.runs import MAX_ACTION_BYTES
 from runtree_service import files
 from runtree_service.api.auth import MAX_HEADER_BYTES
-from runtree_service.api.gate import Gate, Method
+from runtree_service.api.gate import UPLOAD, Gate, Method
 from runtree_service.api.sizes import MAX_MESSAGE_BYTES
 from runtree_service.api.streams import Connection, connection
 from runtree_service.doors.heartbeats import Heartbeats
@@ -149,6 +149,8 @@ def _with_json_names(services: list[str]) -> descriptor_pool.DescriptorPool:
 def _handler(gate: Gate, method: Method, heartbeat: float) -> "grpc.RpcMethodHandler[Any, Any]":
     if method.streams:
         return grpc.unary_stream_rpc_method_handler(partial(_stream, gate, method, heartbeat))
+    if method.name == UPLOAD:
+        return grpc.stream_unary_rpc_method_handler(partial(_upload, gate, method))
     if method.in_parts:
         return grpc.stream_unary_rpc_method_handler(partial(_in_parts, gate, method))
     return grpc.unary_unary_rpc_method_handler(partial(_unary, gate, method))
@@ -170,6 +172,15 @@ async def _in_parts(gate: Gate, method: Method, parts: AsyncIterator[bytes], con
             if len(data) > MAX_ACTION_BYTES + MAX_MESSAGE_BYTES:
                 raise refusal("TOO_LARGE", f"the request is over the limit of {MAX_ACTION_BYTES:,} bytes")
         return (await gate.call(method, method.parse(bytes(data)), caller)).SerializeToString()
+    except RuntreeError as error:
+        await _abort(context, error)
+
+
+async def _upload(gate: Gate, method: Method, parts: AsyncIterator[bytes], context: Context) -> bytes:
+    connection.set(Connection("gRPC", context.peer()))
+    try:
+        caller = await gate.admit(method, _headers(context))
+        return (await gate.upload((method.parse(part) async for part in parts), caller)).SerializeToString()
     except RuntreeError as error:
         await _abort(context, error)
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from runtree.client.connection import trace_headers
 from runtree.errors import Unavailable, WrongState
-from runtree_service.api.gate import Gate
+from runtree_service.api.gate import UPLOAD, Gate
 from runtree_service.domain.commands.access import Caller
 from runtree_service.doors.interruptions import Interruptions
 from runtree_service.lanes import in_lane
@@ -61,6 +61,8 @@ class LocalConnection:
     async def call(self, stub: type, method: str, request: Any) -> Any:
         async def call() -> Any:
             gate = self._door.gate
+            if method == UPLOAD:
+                return await gate.upload(aiter(request), self._admitted(method))
             return await gate.call(gate.methods[method], request, self._admitted(method))
 
         failing_since = None

@@ -40,6 +40,10 @@ def is_held(run: Run) -> bool:
     return bool(run[Claim].worker_id)
 
 
+def is_held_by(run: Run, worker_id: str) -> bool:
+    return needs_worker(run) and is_held(run) and run[Claim].worker_id == worker_id
+
+
 def is_ready(run: Run) -> bool:
     return needs_worker(run) and run.clock_started_at is not None and not (run[Claim].worker_id or run.paused)
 

@@ -11,6 +11,7 @@ from runtree.admission.permits import Permit, Permits
 from runtree.admission.queues import QueueTime, unlimited
 from runtree.errors import RuntreeError
 from runtree.replay import exceptions
+from runtree.runs import tree_of
 from runtree.tasks.scope import Scope
 from runtree.v1.event_pb2 import HeldUp
 from runtree_service.domain.calls import retries
@@ -25,9 +26,11 @@ from runtree_service.engine.owning.live import LiveTree
 from runtree_service.engine.reading.past import PastRuns
 from runtree_service.engine.reading.reader import Readers
 from runtree_service.engine.running.crash_isolation import CrashIsolation
+from runtree_service.engine.user_files import UserFiles
 from runtree_service.engine.waiting import Bell
 from runtree_service.lanes import lane
-from runtree_service.store.lease import Lease
+from runtree_service.store.blobs import holds
+from runtree_service.store.store import Store
 
 log = logging.getLogger("runtree.engine")
 
@@ -50,7 +53,7 @@ class Execution:
         readers: Readers,
         caps: DailyCaps,
         permits: Permits,
-        lease: Lease,
+        store: Store,
         isolation: CrashIsolation,
         limits: SharedLimits,
     ) -> None:
@@ -67,7 +70,7 @@ class Execution:
         self.code_waits: Callable[[], bool] | None = None  # Code waits elsewhere, so its host has to say.
         self.code_may_leave: Callable[[], bool] | None = None
         self._permits = permits
-        self._lease = lease
+        self._store = store
         self._isolation = isolation
         self.changed = Bell()
         self._uncounted_crash = self._waits_for_isolation = False
@@ -142,7 +145,7 @@ class Execution:
             await self.live.committed()
         except RuntreeError:
             raise asyncio.CancelledError from None
-        await self._lease.until_live()
+        await self._store.lease.until_live()
         if self.stopped or (self.run.done and not even_if_done):
             await asyncio.Future()  # Its task is about to be cancelled.
 
@@ -154,6 +157,11 @@ class Execution:
             described = exceptions.describe(error)
             described.ClearField("traceback")  # It would show only the server's own code.
             self.decide(lifecycle.fail, described, cleans_up=False)
+
+    @property
+    def files(self) -> UserFiles:
+        whose = holds.Whose(self.run.terms.tenant, self.run.terms.user)
+        return UserFiles(self._store, whose, holds.made_in(tree_of(self.run.id)))
 
     @property
     def only_waits(self) -> bool:

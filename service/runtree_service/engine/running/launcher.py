@@ -20,7 +20,7 @@ from runtree_service.engine.reading.past import PastRuns
 from runtree_service.engine.reading.reader import Readers
 from runtree_service.engine.running.crash_isolation import CrashIsolation
 from runtree_service.engine.running.execution import Execution, Runner
-from runtree_service.store.lease import Lease
+from runtree_service.store.store import Store
 
 log = logging.getLogger("runtree.engine")
 
@@ -38,13 +38,13 @@ class Launcher(Listener):
         readers: Readers,
         caps: DailyCaps,
         permits: Permits,
-        lease: Lease,
+        store: Store,
         isolation: CrashIsolation,
         limits: SharedLimits,
     ) -> None:
         self._runners = runners
         self._rules = rules
-        self._for_each = (rules, past, readers, caps, permits, lease, isolation, limits)
+        self._for_each = (rules, past, readers, caps, permits, store, isolation, limits)
         self._executions: dict[Run, Execution] = {}
 
     def adopted(self, live: LiveTree, crashed: bool) -> None:

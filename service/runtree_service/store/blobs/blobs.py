@@ -69,6 +69,11 @@ class Blobs:
             raise not_found(blob_id)
         return Stored(**rows[0])
 
+    def sizes(self, whose: Whose, ids: Collection[str]) -> dict[str, int]:
+        """Of those that are there."""
+        sql = "SELECT id, size FROM blobs WHERE tenant = ? AND owner = ? AND id = ANY(?)"
+        return {row["id"]: row["size"] for row in self.db.query(sql, *whose, list(ids))}
+
     def is_named_in(self, stream: str, blob: Stored) -> bool:
         """By one of its events, or inside a large value that one has."""
         sql = (
@@ -142,6 +147,11 @@ class Upload:
         sql = "INSERT INTO blobs VALUES (?, ?, ?, '', 0, 0, ?, epoch())"
         blobs.db.query(sql, self._key, *whose, blobs.writes_outside)
 
+    @property
+    def id(self) -> str:
+        """Of what has been written so far."""
+        return file_ids.PREFIX + self._digest.hexdigest()
+
     def write(self, data: bytes) -> None:
         self._digest.update(data)
         self.size += len(data)
@@ -154,7 +164,7 @@ class Upload:
         """Returns its id. If its user has the same already, that one stands for it."""
         if self._rest:
             self._write_part()
-        blob_id = file_ids.PREFIX + self._digest.hexdigest()
+        blob_id = self.id
         with self._blobs.db.transaction(LOCK) as tx:
             if holds.take(tx, self._whose, holder, [blob_id]):
                 return blob_id
