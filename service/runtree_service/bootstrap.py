@@ -220,7 +220,9 @@ def _assemble(
             file_service,
         ],
         _service(agent_service_pb2): [AgentService(dispatcher, rules)],
-        _service(worker_service_pb2): [WorkerService(dispatcher, commands, readers, store, rules, limits)],
+        _service(worker_service_pb2): [
+            WorkerService(dispatcher, commands, readers, store, rules, limits, file_service)
+        ],
         _service(schedule_service_pb2): [
             ScheduleService(scheduler, store, rules, clock, settings.max_tenant_schedules)
         ],

@@ -36,6 +36,7 @@ RPCS = {
     for module in (run_service_pb2, agent_service_pb2, schedule_service_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for rpc in service.methods
+    if not rpc.client_streaming
 }
 # How each protocol says that the server itself failed.
 FAILED = re.compile(

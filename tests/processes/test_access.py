@@ -17,7 +17,7 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 
-from runtree import AccessDenied, LimitExceeded, NotFound, Spec, Unavailable
+from runtree import AccessDenied, File, LimitExceeded, NotFound, Spec, Unavailable
 from runtree.v1.schedule_service_pb2 import CreateScheduleRequest, TriggerScheduleRequest
 from runtree.v1.schedule_service_pb2_grpc import ScheduleServiceStub
 from runtree_service.api.auth import Authenticator
@@ -85,7 +85,7 @@ async def test_no_rpc_reveals_or_changes_another_tenants_data(guarded, access):
     tokens = access[0]
     spec = {"agent": "external", "prompt": SECRET, "labels": {"a": SECRET}}
     async with guarded.as_("alice") as alice:
-        run = await alice.start(**spec, idempotency_key="k")
+        run = await alice.start(**spec, idempotency_key="k", files=[hers := File(SECRET.encode())])
         await run.spawn([Spec("external", SECRET)], mode="poll")
         await run.spawn([Spec("nest", "0")])  # It spends, under the label.
         with grpc.insecure_channel(guarded.address) as channel:
@@ -102,6 +102,8 @@ async def test_no_rpc_reveals_or_changes_another_tenants_data(guarded, access):
         "AnswerQuestion": ({"question_id": f"{run.run_id}-q1", "approve": True}, "NOT_FOUND"),
         "SpawnChildren": (of_run | {"children": [{"spec": harmless}]}, "NOT_FOUND"),
         "WaitForChildren": ({"poll": of_run}, "NOT_FOUND"),
+        "UploadFile": ({"file_id": hers.file_id}, "NOT_FOUND"),
+        "ReadFile": (of_run | {"file_id": hers.file_id}, "NOT_FOUND"),
         "StartRun": ({"spec": harmless, "idempotency_key": "k"}, "OK"),
         "CreateRun": ({"spec": harmless, "idempotency_key": "k"}, "OK"),
         "ListRuns": ({}, "OK"),
@@ -137,7 +139,7 @@ async def test_no_rpc_reveals_or_changes_another_tenants_data(guarded, access):
             assert run.run_id in json.dumps(fields) or run.run_id.encode() not in said
             for token in ("", "rt_wrong"):
                 assert attempt(channel, served[name], fields, token)[0] == "UNAUTHENTICATED"
-            if not name.startswith(("Get", "List", "Watch")):
+            if not name.startswith(("Get", "List", "Watch", "Read")):
                 assert attempt(channel, served[name], fields, tokens["board"])[0] == "PERMISSION_DENIED"
         assert sql(guarded.db, history) == before
         assert SECRET.encode() in attempt(channel, served["ListSchedules"], {}, tokens["board"])[1]

@@ -66,6 +66,9 @@ def test_every_rpc_is_served_but_the_workers(web):
         [service] = module.DESCRIPTOR.services_by_name.values()
         for rpc in service.methods:
             path, unknown = f"/{service.full_name}/{rpc.name}", {"colour": "red"}
+            if rpc.client_streaming:
+                assert "/v1/files" in web.post(path, json=unknown).json()["message"]
+                continue
             if rpc.server_streaming:
                 [(_, end)] = frames(web.post(path, content=frame(unknown), headers=STREAM).content)
                 error = end["error"]

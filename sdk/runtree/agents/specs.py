@@ -47,6 +47,11 @@ class Spec(Generic[Out]):
             self._build(agent, prompt, options)
         self.files = tray.files  # All that it names, by id. Whoever sends it stores them first.
 
+    def pass_on_files(self) -> None:
+        """To whoever collects them now. The spec may have been made long before."""
+        for file in self.files.values():
+            file.to_json()
+
     def _build(self, agent: str | CodeAgent[In, Out], prompt: In, options: Options) -> None:
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"unknown option {min(unknown)!r}: use {sorted(Options.__optional_keys__)}")
@@ -85,6 +90,8 @@ def _protos(files: Any) -> list[object]:
 
 
 def spawn_request(specs: Sequence[Spec], mode: Mode, max_concurrency: int = 0) -> SpawnChildrenRequest:
+    for spec in specs:
+        spec.pass_on_files()
     if mode not in ("wait", "poll", "detach", "inline"):
         raise refusal("INVALID_FIELD", f"must be wait, poll, detach or inline, not {mode!r}", "mode")
     return SpawnChildrenRequest(

@@ -33,15 +33,30 @@ class FileMethods:
                 yield piece
 
 
+class RemoteShelf:
+    """A run's files, for the worker that holds it. With no `worker_id`, for a client that reads it."""
+
+    def __init__(self, connection: Connection, run_id: str, worker_id: str = "") -> None:
+        self._connection, self._run_id, self._worker_id = connection, run_id, worker_id
+
+    def chunks(self, file_id: str, offset: int = 0) -> AsyncGenerator[bytes]:
+        return chunks(self._connection, file_id, offset, self._run_id, self._worker_id)
+
+    async def keep(self, file: File) -> None:
+        await upload(
+            self._connection, file, UploadFileRequest(run_id=self._run_id, worker_id=self._worker_id)
+        )
+
+
 def reading(connection: Connection, run_id: str = "") -> Tray:
     """For the files in a run's values."""
     return Tray(Source(partial(chunks, connection, run_id=run_id), asyncio.get_running_loop()))
 
 
 async def chunks(
-    connection: Connection, file_id: str, run_id: str = "", worker_id: str = ""
+    connection: Connection, file_id: str, offset: int = 0, run_id: str = "", worker_id: str = ""
 ) -> AsyncGenerator[bytes]:
-    request = ReadFileRequest(file_id=file_id, run_id=run_id, worker_id=worker_id)
+    request = ReadFileRequest(file_id=file_id, offset=offset, run_id=run_id, worker_id=worker_id)
     async with aclosing(connection.stream(RunServiceStub, lambda: ("ReadFile", request))) as pieces:
         async for piece in pieces:
             request.offset += len(data := piece.data)

@@ -9,17 +9,22 @@ from typing import Protocol
 
 from runtree.admission.permits import Permit
 from runtree.replay.arguments import NO_ARGUMENTS, PART_BYTES, Arguments, Named
+from runtree.replay.files import Shelf
 from runtree.replay.old_digests import OldDigest
 from runtree.tasks.branches import Branch
 from runtree.v1.action_pb2 import Action, Grant, Outcome
 from runtree.v1.worker_service_pb2 import RecordedCall
 from runtree.values import canonical
+from runtree.values.files import Tray
 
 QUESTION = "a question"
 
 
 class Host(Protocol):
     """Where a run's actions go: the server itself, or a worker's line to it."""
+
+    shelf: Shelf
+    tray: Tray  # The journal sets it. The host stores the files in it before an action that names them.
 
     def send(self, action: Action) -> None: ...
 
@@ -112,10 +117,12 @@ def arguments_of(action: Action) -> list[Named]:
             schemas = [canonical(spec.output_schema_payload) for spec in specs]
             keys = [child.idempotency_key for child in action.spawn.children]
             options = [(s.agent, s.model, s.conversation, *s.tools) for s in specs]
+            files = [[(each.file_id, each.name, each.media_type) for each in spec.files] for spec in specs]
             return [
                 ("prompt", repr([spec.prompt for spec in specs])),
                 ("params", repr([canonical(spec.params_payload) for spec in specs])),
                 ("options", repr((schemas, keys, options))),
+                *([("files", repr(files))] if any(files) else []),  # Older records have no such part.
             ]
         case "poll":
             return [("children", repr((*action.poll.child_run_ids, action.poll.return_when)))]

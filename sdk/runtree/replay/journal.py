@@ -1,16 +1,18 @@
 """What a run's code calls on: it makes calls, draws values and ends through its journal."""
 
 import asyncio
-from contextlib import suppress
+import weakref
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 
 from runtree.errors import refusal
-from runtree.replay import calls, mismatches
+from runtree.replay import calls, files, mismatches
 from runtree.replay.calls import Call
 from runtree.replay.impasses import CautiousExchange
 from runtree.tasks.branches import current_branch
 from runtree.v1.action_pb2 import Action, Grant, Outcome
 from runtree.v1.event_pb2 import Drawn
+from runtree.values.files import current_tray
 
 # A branch that awaits something of its own on its way out tells nobody when that is over.
 UNWINDING_POLL_SECONDS = 0.02
@@ -40,6 +42,8 @@ class Journal(CautiousExchange):
         self._main = asyncio.current_task()
         self.scope.home = self.digester.home = home
         self.scope.on_slow_step = self.put_on_record
+        self._host.tray = files.tray_for(self._host.shelf, weakref.WeakMethod(self._reading))
+        current_tray.set(self._host.tray)
         if self._arrived:
             self._stir()
 
@@ -152,6 +156,9 @@ class Journal(CautiousExchange):
     def _is_winding_down(self) -> bool:
         """Until the code is quiet, one branch's end may still be on its way to another's `finally` block."""
         return bool(self._quiet.is_pending or self._steps() or self.scope.is_unwinding)
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return self._quiet.put_off(self._on_quiet)
 
     def _until_quiet(self) -> asyncio.Future[None]:
         self._when_quiet = self._loop.create_future()

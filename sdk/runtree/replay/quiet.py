@@ -1,6 +1,7 @@
 """Tells when a run's code has done all that it can without another outcome."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from runtree.tasks.scope import Scope
 
@@ -15,18 +16,40 @@ MAX_TURNS = 1000
 class Quiet:
     """Calls back once after each stir."""
 
-    __slots__ = ("_activity", "_callback", "_scope", "_still_for", "_turns", "is_pending")
+    __slots__ = (
+        "_activity",
+        "_callback",
+        "_is_turning",
+        "_reads",
+        "_scope",
+        "_still_for",
+        "_turns",
+        "is_pending",
+    )
 
     def __init__(self, scope: Scope) -> None:
         self.is_pending = False
         self._scope = scope
         self._callback: Callable[[], None] | None = None
-        self._activity = self._still_for = self._turns = 0
+        self._activity = self._still_for = self._turns = self._reads = 0
+        self._is_turning = False
 
     def stir(self, callback: Callable[[], None]) -> None:
-        if not self.is_pending:
+        if not self._is_turning:
+            self._is_turning = True
             self._scope.loop.call_soon(self._turn)
         self.is_pending, self._callback, self._still_for, self._turns = True, callback, 0, 0
+
+    @contextmanager
+    def put_off(self, callback: Callable[[], None]) -> Iterator[None]:
+        """Around a wait that is a part of the code's own work."""
+        self._reads += 1
+        self.stir(callback)
+        try:
+            yield
+        finally:
+            self._reads -= 1
+            self.stir(callback)
 
     def _turn(self) -> None:
         scope = self._scope
@@ -34,6 +57,9 @@ class Quiet:
         self._activity, self._turns = scope.activity, self._turns + 1
         if scope.has_branches and self._still_for < QUIET_TURNS and self._turns < MAX_TURNS:
             scope.loop.call_soon(self._turn)
+            return
+        self._is_turning = False
+        if self._reads:
             return
         callback, self._callback, self.is_pending = self._callback, None, False
         assert callback

@@ -29,7 +29,8 @@ from runtree.runs import PATCH
 from runtree.tasks.scope import Attempted, current_step
 from runtree.v1.action_pb2 import Action, Ask, Outcome, Receive, Retry
 from runtree.v1.run_pb2 import Usage
-from runtree.values import check_text, from_json, from_payload, object_payload
+from runtree.values import check_text, object_payload, with_files
+from runtree.values.files import File
 from runtree.values.shapes import Shape
 
 if TYPE_CHECKING:
@@ -66,7 +67,12 @@ class Context(Transparent):
     @cached_property
     def params(self) -> dict[str, Any]:
         """The run's parameters, as its caller gave them."""
-        return from_payload(self._journal.assignment.assigned.params_payload) or {}
+        return with_files(self._journal.assignment.assigned.params_payload.json) or {}
+
+    @cached_property
+    def files(self) -> list[File]:
+        """Those that the run was given."""
+        return [File.from_proto(file) for file in self._journal.assignment.assigned.files]
 
     @property
     def tenant(self) -> str:
@@ -84,7 +90,7 @@ class Context(Transparent):
 
     @cached_property
     def _state(self) -> dict[str, Any]:
-        return from_payload(self._journal.assignment.state_payload) or {}
+        return with_files(self._journal.assignment.state_payload.json) or {}
 
     @overload
     async def spawn(
@@ -321,7 +327,7 @@ class Context(Transparent):
         """Sets keys of the state."""
         self._refuse_inside_step()
         state = object_payload({**self._state, **(changes or {}), **more}, "state")
-        self._state = from_payload(state)
+        self._state = with_files(state.json)
         self._report(Action(state_payload=state))
 
     async def _step(
@@ -350,7 +356,7 @@ class Context(Transparent):
         step = (await self._journal.call(call)).step
         if step.HasField("error"):
             raise exceptions.rebuild(step)
-        value = from_json(step.value)
+        value = with_files(step.value)
         return shape.load(value, "value") if shape else value
 
     async def _call(self, label: str, action: Action) -> Outcome:

@@ -40,7 +40,8 @@ def new_input(agent: CodeAgent, given: object) -> NewInput:
     if given is None:
         return NewInput()
     if agent.takes:
-        return NewInput(params_payload=Spec(agent, given).proto.params_payload)
+        (spec := Spec(agent, given)).pass_on_files()
+        return NewInput(params_payload=spec.proto.params_payload)
     if isinstance(given, Mapping):
         return NewInput(params_payload=object_payload(given, "params"))
     if isinstance(given, str):

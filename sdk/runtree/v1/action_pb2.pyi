@@ -45,6 +45,7 @@ class Action(_message.Message):
     CALL_DIGEST_FIELD_NUMBER: _builtins.int
     ORIGINAL_KEY_FIELD_NUMBER: _builtins.int
     DURING_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
     SPAWN_FIELD_NUMBER: _builtins.int
     POLL_FIELD_NUMBER: _builtins.int
     SLEEP_FIELD_NUMBER: _builtins.int
@@ -96,6 +97,12 @@ class Action(_message.Message):
     """The same, once the code has been told to stop, and is cleaning up."""
     matched: _builtins.bool
     """For a parked run: the code has matched the whole history."""
+    @_builtins.property
+    def refusal(self) -> _run_pb2.Error:
+        """Why it cannot be done: it names a file that is not stored. A call gets this as its answer, and any
+        other action fails the run.
+        """
+
     @_builtins.property
     def spawn(self) -> _run_service_pb2.SpawnChildrenRequest:
         """A call: spawn children. Its run_id is not used."""
@@ -191,6 +198,7 @@ class Action(_message.Message):
         call_digest: _builtins.bytes = ...,
         original_key: _builtins.str = ...,
         during: _builtins.int = ...,
+        refusal: _run_pb2.Error | None = ...,
         spawn: _run_service_pb2.SpawnChildrenRequest | None = ...,
         poll: _run_service_pb2.PollChildrenRequest | None = ...,
         sleep: _duration_pb2.Duration | None = ...,
@@ -217,9 +225,9 @@ class Action(_message.Message):
         settle: Global___Settle | None = ...,
         continue_as_new: _event_pb2.NewInput | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "cancel", b"cancel", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "finish", b"finish", "held_up", b"held_up", "kind", b"kind", "matched", b"matched", "mismatch", b"mismatch", "park", b"park", "poll", b"poll", "receive", b"receive", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "cancel", b"cancel", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "finish", b"finish", "held_up", b"held_up", "kind", b"kind", "matched", b"matched", "mismatch", b"mismatch", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "call", b"call", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancel", b"cancel", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "during", b"during", "finish", b"finish", "held_up", b"held_up", "kind", b"kind", "matched", b"matched", "mismatch", b"mismatch", "original_key", b"original_key", "park", b"park", "poll", b"poll", "receive", b"receive", "report", b"report", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "call", b"call", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancel", b"cancel", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "during", b"during", "finish", b"finish", "held_up", b"held_up", "kind", b"kind", "matched", b"matched", "mismatch", b"mismatch", "original_key", b"original_key", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "report", b"report", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawn", "poll", "sleep", "step", "text", "usage", "state", "state_payload", "finish", "request", "cancel", "attempt", "cleanup_attempt", "send", "receive", "ask", "retry", "park", "mismatch", "draw", "held_up", "matched", "reserve", "settle", "continue_as_new"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr, ValidationError
 from pydantic_core import (
+    PydanticSerializationError,
     PydanticSerializationUnexpectedValue,
     SchemaSerializer,
     SchemaValidator,
@@ -18,7 +19,7 @@ from pydantic_core import (
 )
 
 from runtree.errors import refusal
-from runtree.values.files import File
+from runtree.values.files import KEY, File, Tray, current_tray, revived
 
 # Bytes are written as the text that they spell in UTF-8. Any others become a data URL.
 BINARY = "data:;base64,"
@@ -49,11 +50,15 @@ class Codec:
         return data
 
     def load(self, data: object, field: str) -> Any:
-        with _refusing(field):  # As JSON, so that a strict model takes text for a date.
-            return self._validator.validate_json(json.dumps(data, default=File.to_json), by_name=True)
+        outer = current_tray.get()
+        with _refusing(field), Tray(outer.source if outer else None):  # So that files keep their sources.
+            text = json.dumps(data, default=_write_file)  # So that a strict model takes text for a date.
+            loaded = self._validator.validate_json(text, by_name=True)
+            return _with_files(loaded) if KEY in text else loaded
 
     def spell(self, valid: object, mode: str = "json", **options: Any) -> Any:
         """Writes it with no check."""
+        options.setdefault("fallback", _write_file if mode == "json" else None)
         return self._serializer.to_python(
             valid, mode=mode, by_alias=True, round_trip=True, warnings=False, **options
         )
@@ -79,11 +84,12 @@ def dump_model(model: Any, field: str) -> Any:
     """For a model where nothing is annotated. Its own class can validate what this gives."""
     kind: Any = type(model)
     if not isinstance(model, BaseModel) or kind.model_dump is not BaseModel.model_dump:
-        dump = model.model_dump
+        dump, as_json = model.model_dump, {}
     else:
         dump = functools.partial(_serializer(kind).to_python, model, by_alias=True)
+        as_json = {"fallback": _write_file}
     with _refusing(field):
-        data = dump(mode="json")
+        data = dump(mode="json", **as_json)
         _compare(dump(mode="python"), data, field, _lost)
     return data
 
@@ -92,6 +98,27 @@ def dump_model(model: Any, field: str) -> Any:
 def _serializer(kind: type[BaseModel]) -> SchemaSerializer:
     kind.model_rebuild()
     return SchemaSerializer(_rewritten(kind.__pydantic_core_schema__, binary=False), _use_prebuilt=False)
+
+
+def _write_file(value: object) -> dict[str, Any]:
+    """For what no annotation describes."""
+    if not isinstance(value, File):
+        raise PydanticSerializationError(f"Unable to serialize unknown type: {type(value)}")
+    return value.to_json()
+
+
+def _with_files(value: Any) -> Any:
+    """Where no annotation has made them, in place but for tuples."""
+    if isinstance(value, dict) and isinstance(file := revived(value), File):
+        return file
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(_with_files, value))
+    for key, item in list(_parts(value).items()):
+        if isinstance(value, list | dict):
+            value[key] = _with_files(item)
+        else:
+            object.__setattr__(value, key, _with_files(item))  # A frozen one too.
+    return value
 
 
 def _made(value: Any) -> dict[Any, Any]:

@@ -1,7 +1,9 @@
 """A worker as one run's host."""
 
 import asyncio
+import contextvars
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from datetime import UTC, datetime
@@ -12,6 +14,7 @@ from runtree.admission.permits import Permit, Permits
 from runtree.admission.queues import QueueTime, Start, unlimited
 from runtree.agents.definitions import CodeAgent
 from runtree.errors import RuntreeError, refusal
+from runtree.replay import files
 from runtree.replay.calls import Call
 from runtree.replay.journal import Journal
 from runtree.running.invoke import invoke
@@ -21,6 +24,7 @@ from runtree.v1.action_pb2 import Action, Grant
 from runtree.v1.event_pb2 import HeldUp
 from runtree.v1.run_service_pb2 import FinishRunRequest
 from runtree.v1.worker_service_pb2 import ActResponse, RecordedCall, RunUpdate
+from runtree.values.files import Tray
 from runtree.worker.limits import RemoteLimits
 
 # An admission that came with the run's news is as good as an answer for this long.
@@ -46,9 +50,12 @@ class Outlet(Protocol):
 class WorkerHost:
     """One claim of one run."""
 
-    def __init__(self, line: Outlet, permits: Permits, run_id: str, claim: int) -> None:
+    def __init__(self, line: Outlet, permits: Permits, shelf: files.Shelf, run_id: str, claim: int) -> None:
         self.run_id, self.claim = run_id, claim
         self.in_flight = InFlight()
+        self.shelf, self.tray = shelf, Tray()
+        self._backlog: deque[tuple[Action, Answer | None]] = deque()  # Its first waits for files.
+        self._storing: asyncio.Task[None] | None = None
         self._line = line
         self._permits = permits
         self._scope = Scope(run_id)
@@ -86,7 +93,7 @@ class WorkerHost:
             # A lone branch now waits for its call's outcome, which will reflect all that it has sent.
             self._unheard = self._scope.has_branches or not action.call or kind == "cancel"
             self._admitted_until = 0
-        self._line.post(self, action)
+        self._post(action)
 
     @asynccontextmanager
     async def attempt(self, step: Call) -> AsyncIterator[Permit]:
@@ -124,6 +131,8 @@ class WorkerHost:
 
     def stop(self) -> None:
         self._scope.close()
+        if self._storing:
+            self._storing.cancel()
 
     def _held_up(self, held_up: HeldUp) -> None:
         if not self._scope.closed:
@@ -156,5 +165,19 @@ class WorkerHost:
 
     async def _ask(self, action: Action) -> ActResponse:
         answer: Answer = asyncio.get_running_loop().create_future()
-        self._line.post(self, action, answer)
+        self._post(action, answer)
         return await answer
+
+    def _post(self, action: Action, answer: Answer | None = None) -> None:
+        if not (self._backlog or files.unstored(self.tray, action)):
+            return self._line.post(self, action, answer)
+        self._backlog.append((action, answer))
+        if len(self._backlog) == 1:  # Not in a task of the run's own, which end with its code.
+            self._storing = asyncio.create_task(self._work_off(), context=contextvars.Context())
+        return None
+
+    async def _work_off(self) -> None:
+        with self.in_flight:  # A step's record may be in it.
+            while self._backlog:
+                await files.store(self.tray, self._backlog[0][0], self.shelf, lambda: True)
+                self._line.post(self, *self._backlog.popleft())

@@ -16,6 +16,7 @@ from runtree.admission.permits import Permits
 from runtree.agents.definitions import CodeAgent
 from runtree.client.channels import open_channel
 from runtree.client.connection import Connection
+from runtree.client.files import RemoteShelf
 from runtree.errors import Unavailable, refusal
 from runtree.v1 import worker_service_pb2 as rpc
 from runtree.v1.action_pb2 import Action
@@ -133,7 +134,9 @@ class Line:
     def _apply(self, update: rpc.RunUpdate) -> None:
         run = self._runs.get(update.run_id)
         if run is None:
-            run = self._runs[update.run_id] = WorkerHost(self, self._permits, update.run_id, update.attempt)
+            shelf = RemoteShelf(self._connection, update.run_id, self.worker_id)
+            run = WorkerHost(self, self._permits, shelf, update.run_id, update.attempt)
+            self._runs[update.run_id] = run
             if self.draining:  # It was on its way, or has been given back.
                 return self._drain_run(run)
         if update.dropped:

@@ -1,5 +1,6 @@
 """The server as the host of an @agent function."""
 
+import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -8,10 +9,13 @@ from functools import cached_property
 
 from runtree.admission.permits import Permit
 from runtree.agents.definitions import CodeAgent
+from runtree.errors import Unavailable
+from runtree.replay import files
 from runtree.replay.calls import Call
 from runtree.replay.journal import Journal
 from runtree.running.invoke import invoke
 from runtree.v1.action_pb2 import Action, Grant
+from runtree.values.files import Tray
 from runtree_service import schemas
 from runtree_service.agents.own_timers import OwnTimers
 from runtree_service.domain import views
@@ -23,6 +27,7 @@ from runtree_service.engine.limits import unknown_limit
 from runtree_service.engine.running.delivery import outcomes_after
 from runtree_service.engine.running.execution import Execution
 from runtree_service.engine.tasks import Tasks
+from runtree_service.engine.user_files import may_name_files
 from runtree_service.engine.waiting import Bell
 
 EPOCH = datetime.fromtimestamp(0, UTC)
@@ -62,8 +67,11 @@ async def run_code(agent: CodeAgent, execution: Execution) -> None:
 
 
 class _Host:
+    tray: Tray
+
     def __init__(self, execution: Execution) -> None:
-        self.backlog: deque[Action] | None = None  # Behind an action that waits for an estimate or a schema.
+        self.backlog: deque[Action] | None = None  # Behind an action that waits for I/O or a schema.
+        self.shelf: files.Shelf = execution.files
         self._execution = execution
         self._tenant = execution.run.terms.tenant
         self._has_schema = execution.run.terms.spec.HasField("output_schema_payload")
@@ -80,6 +88,8 @@ class _Host:
     def send(self, action: Action) -> None:
         if self.backlog is not None:
             self.backlog.append(action)
+        elif files.unstored(self.tray, action) or may_name_files(action):
+            self._hold_back(action)
         elif action.HasField("step") or (action.HasField("finish") and not self._has_schema):
             self._act(action)  # The commonest actions, which meet no schema.
         elif action.HasField("spawn") and self._execution.past.unread(self._tenant, action.spawn):
@@ -135,10 +145,21 @@ class _Host:
         with self._execution.live.in_flight:  # A step's record may be in it.
             while backlog:
                 action = backlog.popleft()
+                await self._store_files(action)
                 await self._execution.past.read(self._tenant, action.spawn)
                 await schemas.patiently(self._act, action)
         self.backlog = None
         self._backlog_done.ring()
+
+    async def _store_files(self, action: Action) -> None:
+        execution = self._execution
+        await files.store(self.tray, action, self.shelf, lambda: not execution.stopped)
+        while not execution.stopped:
+            try:
+                await execution.files.check_action(action)
+                break
+            except Unavailable:
+                await asyncio.sleep(files.RETRY_SECONDS)
 
     def _act(self, action: Action) -> None:
         execution = self._execution

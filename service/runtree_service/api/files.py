@@ -9,6 +9,7 @@ from runtree.errors import NotFound, refusal
 from runtree.runs import tree_of
 from runtree.v1 import file_pb2 as pb
 from runtree.v1.run_service_pb2 import AnswerQuestionRequest
+from runtree.v1.worker_service_pb2 import ActRequest
 from runtree.values import file_ids, files
 from runtree_service.api.gate import needs
 from runtree_service.domain.commands import claims
@@ -91,6 +92,15 @@ class FileService:
                 root = await self._readers.of(questions.run_of(request.question_id) or "?").root()
                 if root.tenant == caller.tenant:
                     await self._hand_over(request, own, Whose(root.tenant, root.user))
+
+    async def check_actions(self, request: ActRequest, caller: Caller) -> None:
+        """The same for a worker's, as each run's user."""
+        for run in request.runs:
+            for action in filter(may_name_files, run.actions):
+                with suppress(NotFound):  # The worker hears that the run is not its own.
+                    if (root := await self._readers.of(run.run_id or "?").root()).tenant == caller.tenant:
+                        whose, holder = Whose(root.tenant, root.user), holds.made_in(tree_of(run.run_id))
+                        await UserFiles(self._store, whose, holder).check_action(action)
 
     async def _hand_over(self, answer: AnswerQuestionRequest, own: UserFiles, whose: Whose) -> None:
         """A run reads only its own user's files, so an approver's are copied."""

@@ -13,6 +13,7 @@ from runtree.v1 import worker_service_pb2 as rpc
 from runtree.v1.store_pb2 import Command, CommandReply
 from runtree.values.structs import lift_request
 from runtree_service import schemas
+from runtree_service.api.files import FileService
 from runtree_service.api.gate import needs
 from runtree_service.api.sizes import MAX_MESSAGE_BYTES, cut_error
 from runtree_service.domain.commands import claims
@@ -42,6 +43,7 @@ class WorkerService:
         store: Store,
         rules: Rules,
         limits: SharedLimits,
+        files: FileService,
     ) -> None:
         self._dispatcher = dispatcher
         self._commands = commands
@@ -49,6 +51,7 @@ class WorkerService:
         self._store = store
         self._rules = rules
         self._limits = limits
+        self._files = files
 
     @needs(WORK)
     async def serve_agents(
@@ -93,6 +96,7 @@ class WorkerService:
         await self._dispatcher.hear(
             request.worker_id, request.draining or request.leaving, request.waiting_runs
         )
+        await self._files.check_actions(request, caller)
         replies = await asyncio.gather(*(self._act_on(run, request) for run in request.runs))
         if request.leaving:
             await self._dispatcher.disconnect(request.worker_id, handed_over=True)

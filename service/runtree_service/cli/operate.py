@@ -207,11 +207,19 @@ async def check(
         fail("there are warnings, and --strict is set")
     if replay:
         from runtree_service.cli.replay import check_live_runs
+        from runtree_service.cli.replayer import Origin
 
         if settings.agents is None:
             fail("--replay needs a folder of agents: give --agents")
         async with await connect(server, token, tls) as client:
-            await check_live_runs(client, settings.agents, catalog.rules.agents, hosted_by, replay_seconds)
+            await check_live_runs(
+                client,
+                Origin(server, token, tls),
+                settings.agents,
+                catalog.rules.agents,
+                hosted_by,
+                replay_seconds,
+            )
 
 
 @projections.command()

@@ -14,7 +14,7 @@ from runtree.runs import tree_of
 from runtree.v1.event_pb2 import RUNNER_CODE, RUNNER_MODEL, RUNNER_WORKER
 from runtree_service.cli import replayer
 from runtree_service.cli.render import counted, one_line
-from runtree_service.cli.replayer import Case
+from runtree_service.cli.replayer import Case, Origin
 from runtree_service.cli.trees import events_so_far
 from runtree_service.domain import views
 from runtree_service.domain.fold import fold
@@ -27,7 +27,12 @@ RUNNERS = {"server": {RUNNER_CODE, RUNNER_MODEL}, "worker": {RUNNER_WORKER}}
 
 
 async def check_live_runs(
-    client: Client, folder: Path, agents: Mapping[str, Profile], hosted_by: str | None, seconds: float
+    client: Client,
+    origin: Origin,
+    folder: Path,
+    agents: Mapping[str, Profile],
+    hosted_by: str | None,
+    seconds: float,
 ) -> None:
     runners = RUNNERS[hosted_by] if hosted_by else RUNNERS["server"] | RUNNERS["worker"]
     live = [number for number, status in STATUSES.items() if not status.ended]
@@ -46,7 +51,7 @@ async def check_live_runs(
                     if name not in agents or agents[name].runner != needed:
                         flaws[run.id] = f"its agent is gone from {folder}"
                     elif needed == RUNNER_CODE:
-                        cases.append(_case(run, tree.version))
+                        cases.append(_case(run, tree.version, origin))
 
     await asyncio.gather(*(read() for _ in range(TREES_AT_ONCE)))
     flaws |= _replay(folder, cases, seconds)
@@ -58,12 +63,12 @@ async def check_live_runs(
         raise typer.Exit(1)
 
 
-def _case(run: Run, version: int) -> Case:
+def _case(run: Run, version: int, origin: Origin) -> Case:
     assignment = views.assignment(run)
     assignment.parked = True  # So that the journal says when the code has matched its history.
     run.paused = False  # In this copy alone, which is to get its outcomes.
     outcomes, _ = outcomes_after(0, run, version)
-    return Case(run.id, run.terms.spec.agent, assignment, views.recorded_calls(run), outcomes)
+    return Case(run.id, run.terms.spec.agent, assignment, views.recorded_calls(run), outcomes, origin)
 
 
 def _replay(folder: Path, cases: Sequence[Case], seconds: float) -> dict[str, str]:

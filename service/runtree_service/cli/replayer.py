@@ -13,19 +13,32 @@ from typing import NamedTuple
 
 from runtree.admission.permits import Permit
 from runtree.agents.definitions import CodeAgent
+from runtree.client.connection import Connection as Line
+from runtree.client.files import RemoteShelf
 from runtree.errors import from_proto
 from runtree.replay.calls import Call
+from runtree.replay.files import Shelf
 from runtree.replay.journal import Journal
 from runtree.running.invoke import invoke
 from runtree.tasks.scope import Scope
 from runtree.v1.action_pb2 import Action, Grant, Outcome
 from runtree.v1.run_pb2 import Error
 from runtree.v1.worker_service_pb2 import RecordedCall, RunUpdate
+from runtree.values.files import Tray
 from runtree_service.agents.folder import Folder, read_folder
+from runtree_service.cli.common import bearer, trust
 from runtree_service.cli.render import last_frame
 
 # A run that takes longer is left to wait while the next begins.
 TURN_SECONDS = 0.02
+
+
+class Origin(NamedTuple):
+    """The command's options, with which runs' files are read."""
+
+    server: str
+    token: str
+    tls: str
 
 
 class Case(NamedTuple):
@@ -36,6 +49,7 @@ class Case(NamedTuple):
     assignment: RunUpdate
     recorded: list[RecordedCall]
     outcomes: list[Outcome]
+    origin: Origin
 
 
 def main(folder: Path, cases: Sequence[Case], seconds: float, pipe: Connection) -> None:
@@ -57,7 +71,9 @@ async def _replay_all(folder: Folder, cases: Sequence[Case], seconds: float, pip
 
 
 async def _replay(agent: CodeAgent, case: Case, seconds: float) -> str:
-    host, scope = _Listener(), Scope(case.run_id)
+    server, token, tls = case.origin
+    line = Line(server.split(","), bearer(token), trust(tls), retry_seconds=0)
+    host, scope = _Listener(RemoteShelf(line, case.run_id)), Scope(case.run_id)
     journal = Journal(case.assignment, case.recorded, [], host, scope)
     journal.receive(*case.outcomes)
     scope.start(invoke(agent, journal))
@@ -68,13 +84,15 @@ async def _replay(agent: CodeAgent, case: Case, seconds: float) -> str:
             return f"call {left.call} was {left.call_label}, and the code has not reached it in {seconds:g} s"
     finally:
         scope.close()
+        await line.close()
     return host.flaw
 
 
 class _Listener:
     """A host that passes nothing on, and admits no step."""
 
-    def __init__(self) -> None:
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf, self.tray = shelf, Tray()
         self.decided = asyncio.Event()
         self.flaw = ""
 

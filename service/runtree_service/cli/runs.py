@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from runtree import Budget, RunHandle, Status
+from runtree import Budget, File, RunHandle, Status
 from runtree.agents.results import STATUSES, to_result
 from runtree.agents.specs import Options
 from runtree.errors import refusal
@@ -40,6 +41,7 @@ Labels = Annotated[list[str] | None, typer.Option("--label", help="NAME=VALUE. R
 Agent = Annotated[str, typer.Argument(help="The agent's name.")]
 Prompt = Annotated[str, typer.Argument(help="The task. `-` reads it from standard input.")]
 Params = Annotated[str, typer.Option(help="A JSON object.")]
+Files = Annotated[list[Path] | None, typer.Option("--file", help="A file for the run. Repeat for more.")]
 Model = Annotated[str, typer.Option(help="An alias or provider:model.")]
 Tools = Annotated[list[str] | None, typer.Option("--tool", help="Narrows the tree's tools. Repeat for more.")]
 Wall = Annotated[float | None, typer.Option(help="The time allowed.")]
@@ -96,6 +98,7 @@ async def run(
     detach: Annotated[bool, typer.Option("--detach", help="Print the run's id and return.")] = False,
     conversation: Annotated[str, typer.Option(help="Make it the next turn of this conversation.")] = "",
     params: Params = "",
+    file: Files = None,
     model: Model = "",
     tool: Tools = None,
     max_wall_seconds: Wall = None,
@@ -113,6 +116,7 @@ async def run(
         params, model, tool, max_wall_seconds, max_tokens, max_cost_micros, label, ask_for_budget
     )
     options["idempotency_key"], options["conversation"] = key, conversation
+    options["files"] = [File(path) for path in file or ()]
     async with await connect(server, token, tls) as client:
         handle = await client.start(agent, read_prompt(prompt), **options)
         if detach:

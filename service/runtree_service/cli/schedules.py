@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from runtree import File
 from runtree.v1.schedule_pb2 import ConcurrencyPolicy, Schedule, Slot, SlotOutcome
 from runtree_service.cli import runs
 from runtree_service.cli.common import DEFAULT_SERVER, Json, Server, Tls, Token, command, connect
@@ -36,6 +37,7 @@ async def define(
     ] = Overlap.FORBID,
     catch_up_max: Annotated[int, typer.Option(min=0, max=100, help="Slots that fire after downtime.")] = 1,
     params: runs.Params = "",
+    file: runs.Files = None,
     model: runs.Model = "",
     tool: runs.Tools = None,
     max_wall_seconds: runs.Wall = None,
@@ -48,6 +50,7 @@ async def define(
     tls: Tls = "",
 ) -> None:
     options = runs.spec_options(params, model, tool, max_wall_seconds, max_tokens, max_cost_micros, label)
+    options["files"] = [File(path) for path in file or ()]
     text = runs.read_prompt(prompt)
     async with await connect(server, token, tls) as client:
         save = client.create_schedule if context.info_name == "create" else client.update_schedule

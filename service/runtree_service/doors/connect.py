@@ -84,6 +84,7 @@ class _Door:
         # The library answers these three with no word of why.
         if method is None:
             why = f"there is no RPC {scope['path'][:200]!r} on this port"
+            why += ": POST the file to /v1/files" if scope["path"].endswith(f"/{UPLOAD}") else ""
             await _plain_error(404, "unimplemented", why)(scope, receive, send)
             return
         if scope["method"] != "POST":

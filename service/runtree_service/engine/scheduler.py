@@ -10,6 +10,7 @@ from runtree.errors import NotFound, RuntreeError, Unavailable, refusal
 from runtree.v1 import schedule_pb2 as pb
 from runtree.v1.run_service_pb2 import CancelRunRequest
 from runtree.v1.store_pb2 import Command, KeyClaimed
+from runtree.values import file_ids
 from runtree_projections import schedules
 from runtree_service import schemas
 from runtree_service.clock import Clock, Timer
@@ -23,6 +24,7 @@ from runtree_service.engine.starts import Starts
 from runtree_service.engine.tasks import Tasks
 from runtree_service.engine.waiting import Bell
 from runtree_service.lanes import in_lane
+from runtree_service.store.blobs.holds import Holder, Whose
 from runtree_service.store.database import Refused
 from runtree_service.store.mapper import Entry
 from runtree_service.store.store import Store, unavailable
@@ -170,6 +172,7 @@ class Scheduler:
             return await self._starts.create_tree(root, claim) is not None
 
     async def _commit(self, timetable: Timetable, *others: Entry) -> bool:
+        await self._hold_files(timetable)
         try:
             async with asyncio.timeout(COMMIT_SECONDS):
                 await self._store.writer.append(lambda: Append([*_entries(timetable), *others]))
@@ -179,6 +182,13 @@ class Scheduler:
         except TimeoutError:
             raise unavailable() from None
         return True
+
+    async def _hold_files(self, timetable: Timetable) -> None:
+        """As every event does, before it is appended."""
+        store, whose = self._store, Whose(timetable.defined.tenant, timetable.schedule.user)
+        for stream, version, event in _entries(timetable):
+            if named := file_ids.named_in(event.SerializeToString()):
+                await store.call(store.blobs.hold, whose, Holder(stream, version), named)
 
 
 def _entries(timetable: Timetable) -> list[Entry]:

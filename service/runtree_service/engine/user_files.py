@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from runtree.errors import RuntreeError, refusal
+from runtree.errors import RuntreeError, Unavailable, refusal
 from runtree.v1 import file_pb2 as pb
+from runtree.v1.action_pb2 import Action
 from runtree.v1.payload_pb2 import Payload
 from runtree.v1.run_pb2 import RunSpec
 from runtree.values import file_ids, files
@@ -83,6 +84,16 @@ class UserFiles:
         if named := await self._store.call(lambda: list(named_in(request))):
             await self._store.call(self._check, named)
 
+    async def check_action(self, action: Action) -> None:
+        """The refusal goes with the action, to be recorded as the call's answer."""
+        try:
+            if may_name_files(action) and not action.HasField("refusal"):
+                await self.check(action.spawn if action.HasField("spawn") else action.send)
+        except Unavailable:
+            raise
+        except RuntreeError as error:
+            action.refusal.CopyFrom(error.to_proto())
+
     def _check(self, named: list[tuple[str, pb.File | File]]) -> None:
         blobs, ids = self._store.blobs, {file.file_id for _, file in named if file_ids.is_id(file.file_id)}
         blobs.hold(self._whose, self._holder, ids)
@@ -98,7 +109,9 @@ class UserFiles:
 
 
 def may_name_files(request: Any) -> bool:
-    """Quick, since few requests do."""
+    """Quick, since few requests do. Of actions, only a spawn and a send count."""
+    if isinstance(request, Action) and request.WhichOneof("kind") not in ("spawn", "send"):
+        return False
     if files.KEY.encode() in request.SerializeToString():
         return True
     inner = getattr(request, "schedule", None) or getattr(request, "spawn", None) or request

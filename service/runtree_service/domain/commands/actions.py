@@ -1,6 +1,6 @@
 """What an agent's code does to its run, wherever that code runs."""
 
-from runtree.errors import RuntreeError, refusal
+from runtree.errors import RuntreeError, from_proto, refusal
 from runtree.v1.action_pb2 import Action
 from runtree.v1.event_pb2 import MessageSent
 from runtree_service.domain.budgets import caps, reservations, usage
@@ -53,6 +53,8 @@ def fail_if_unreachable(tree: Tree, runs: list[Run], rules: Rules) -> None:
 
 def _act(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> None:
     kind = action.WhichOneof("kind")
+    if not action.call:
+        _raise_refusal(action)
     if action.call and kind in ("step", "retry", "cancel"):
         reservations.end_for_step(tree, run, action.call)
     match kind:
@@ -103,6 +105,11 @@ def _act(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> N
             _call(tree, run, action, rules, past)
 
 
+def _raise_refusal(action: Action) -> None:
+    if action.HasField("refusal"):
+        raise from_proto(action.refusal)
+
+
 def _request(tree: Tree, run: Run, action: Action, rules: Rules) -> None:
     steps = calls.request_steps(tree, run, action.request, rules)
     if run.is_forked:
@@ -123,6 +130,7 @@ def _call(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> 
         run.require_live()
         if run.is_forked and reuse.answer(tree, run, action, call):
             return
+        _raise_refusal(action)
         match action.WhichOneof("kind"):
             case "spawn":
                 spawning.spawn(tree, run, action.spawn, rules, past, call, whole=True)

@@ -17,7 +17,7 @@ from runtree.errors import RuntreeError
 from runtree_service.api.engine import Engine
 from runtree_service.api.streams import Connection, connection
 from runtree_service.domain.commands import access
-from runtree_service.doors.http import gateway, mounts
+from runtree_service.doors.http import files, gateway, mounts
 from runtree_service.doors.http.guard import HEALTH_PATH, Guard
 
 log = logging.getLogger("runtree.http")
@@ -62,6 +62,7 @@ class HttpApp:
         self._pages = Starlette(
             routes=[
                 *gateway.routes(gate, settings),
+                *files.routes(gate),
                 Route(HEALTH_PATH, health),
                 Route("/metrics", scrape),
                 Mount("/", dashboard),

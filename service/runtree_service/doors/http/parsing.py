@@ -19,6 +19,8 @@ MAX_BODY_BYTES = 4 * 1024 * 1024
 MAX_BODY_VALUES = 140_000
 QUICK_BODY_BYTES = 16 * 1024
 
+Query = list[tuple[str, str]]
+
 
 class Parser:
     """Protobuf parses JSON slowly, so large bodies take turns on a thread."""
@@ -53,7 +55,12 @@ def check_values(body: bytes) -> None:
         raise refusal("TOO_LARGE", f"the request is over the limit of {MAX_BODY_VALUES:,} JSON values")
 
 
-def _parse(method: Method, request: Request | None, body: bytes) -> Message:
+def from_url(method: Method, request: Request, query: Query) -> Message:
+    """For a request whose body is no message."""
+    return _parse(method, request, b"", query)
+
+
+def _parse(method: Method, request: Request | None, body: bytes, query: Query | None = None) -> Message:
     check_values(body)
     if body and not body.lstrip().startswith(b"{"):
         raise refusal("INVALID_FIELD", "the body must be a JSON object")
@@ -64,7 +71,7 @@ def _parse(method: Method, request: Request | None, body: bytes) -> Message:
             keep_values_exact(given, message.DESCRIPTOR)
         json_format.ParseDict(given, message)
         if request:
-            for name, value in request.query_params.multi_items():
+            for name, value in request.query_params.multi_items() if query is None else query:
                 _set(fields, message.DESCRIPTOR, name, value)  # type: ignore[arg-type]
             json_format.ParseDict(fields, message)
             json_format.ParseDict(_overrides(method, request), message)
@@ -89,7 +96,7 @@ def _overrides(method: Method, request: Request) -> dict[str, Any]:
     overrides = dict(request.path_params)
     if method.name == "CreateRun" and "idempotency-key" in request.headers:
         overrides["idempotency_key"] = request.headers["idempotency-key"]
-    if method.streams and (last := request.headers.get("last-event-id")):
+    if method.name.startswith("Watch") and (last := request.headers.get("last-event-id")):
         overrides["after_sequence" if method.name == "WatchRun" else "after_position"] = last
     return overrides
 
