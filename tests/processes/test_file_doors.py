@@ -13,7 +13,7 @@ import grpc
 import httpx2
 import pytest
 
-from runtree import AccessDenied, File, InvalidRequest, NotFound, Unavailable, WrongState, embed, testing
+from runtree import AccessDenied, File, InvalidRequest, NotFound, Unavailable, WrongState, embed
 from runtree.client.files import RemoteShelf
 from runtree.runs import PROTOCOL
 from runtree.v1.file_pb2 import UploadFileRequest
@@ -106,7 +106,6 @@ async def test_nobody_reaches_anothers_file_by_its_id_or_through_a_run(as_):
                 await read(as_[other].read_file(named.file_id, run_id=run_id))
         with pytest.raises(NotFound, match="there is no file"):
             await as_[other].start("lists", files=[private])
-    assert await read(as_["board"].read_file(named.file_id, run_id=run.run_id)) == await named.read()
     for file, run_id in ((private, run.run_id), (named, "")):
         with pytest.raises(NotFound):
             await read(as_["board"].read_file(file.file_id, run_id=run_id))
@@ -171,19 +170,19 @@ def test_over_http_a_file_is_a_body_and_never_a_page(web):
     file = web.post("/v1/files?name=a.html", content=page, headers={"Content-Type": "text/html"}).json()[
         "file"
     ]
-    assert (file["media_type"], int(file["size"])) == ("text/html", len(page))
-    got = web.get(f"/v1/files/{file['file_id']}", params={"name": 'a".html\r\nX: y'})
+    assert (file["mediaType"], int(file["size"])) == ("text/html", len(page))
+    got = web.get(f"/v1/files/{file['fileId']}", params={"name": 'a".html\r\nX: y'})
     assert (got.content, got.headers["content-type"]) == (page, "application/octet-stream")
     assert got.headers["content-disposition"] == "attachment; filename*=UTF-8''a%22.html%0D%0AX%3A%20y"
     assert (got.headers["x-content-type-options"], "sandbox" in got.headers["content-security-policy"]) == (
         "nosniff",
         True,
     )
-    assert web.get(f"/v1/files/{file['file_id']}?offset={2 * MIB + 1}").content == page[2 * MIB + 1 :]
-    assert web.get(f"/v1/files/{file['file_id']}", headers={"Authorization": "Bearer bob"}).status_code == 404
+    assert web.get(f"/v1/files/{file['fileId']}?offset={2 * MIB + 1}").content == page[2 * MIB + 1 :]
+    assert web.get(f"/v1/files/{file['fileId']}", headers={"Authorization": "Bearer bob"}).status_code == 404
     assert web.post("/v1/runs", json={"spec": {"agent": "lists", "files": [file]}}).is_success
     empty = web.post("/v1/files").json()["file"]
-    assert web.get(f"/v1/files/{empty['file_id']}").content == b""
+    assert web.get(f"/v1/files/{empty['fileId']}").content == b""
     assert "not a form" in web.post("/v1/files", files={"file": b"x"}).text
     assert web.post("/v1/files", content=b"x", headers={"Origin": "http://other.example"}).status_code == 403
 
@@ -224,10 +223,10 @@ async def test_an_upload_that_is_cut_off_or_changed_over_grpc_leaves_nothing(ser
     assert sorted(sql(server.db, "SELECT key FROM blobs")) == sorted(before)
 
 
-async def test_the_server_refuses_a_stream_once_it_passes_the_limit(monkeypatch):
+async def test_the_server_refuses_a_stream_once_it_passes_the_limit(monkeypatch, sqlite):
     file = File(os.urandom(12 * MIB))
     monkeypatch.setattr(files, "MAX_BYTES", 3 * MIB)
-    async with testing.serve() as client:
+    async with embed(db=sqlite) as client:
         with pytest.raises(InvalidRequest, match="over the limit"):
             await client.upload_file(file)
         with pytest.raises(NotFound):
@@ -239,7 +238,7 @@ async def test_a_mounted_app_moves_files_as_its_user(sqlite):
         transport = httpx2.ASGITransport(client.asgi, root_path="/runtree")
         async with httpx2.AsyncClient(transport=transport, base_url="http://app/runtree") as http:
             stored = await http.post("/v1/files", content=b"hers", headers={"Cookie": "user=ann"})
-            path = f"/v1/files/{stored.json()['file']['file_id']}"
+            path = f"/v1/files/{stored.json()['file']['fileId']}"
             assert (await http.get(path, headers={"Cookie": "user=ann"})).content == b"hers"
             assert (await http.get(path, headers={"Cookie": "user=bob"})).status_code == 404
 

@@ -21,8 +21,8 @@ OPENED = ("runtree-stream", "open")
 HEARTBEAT = ("runtree-heartbeat", "on")
 # A server that is shutting down cancels its calls.
 RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-# gRPC's words for a call that a proxy has cut, which it does not give one of those codes.
-CUT = ("RST_STREAM", "Stream removed")
+# gRPC's words for a call that was cut by a proxy or amid a write, which it does not give one of those codes.
+CUT = ("RST_STREAM", "Stream removed", "Internal error from Core")
 # The server's words for a stream that it would take on a connection that already has one.
 TOO_MANY_CONNECTIONS = "connections open"
 

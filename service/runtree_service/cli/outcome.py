@@ -8,7 +8,7 @@ from contextlib import aclosing
 
 import typer
 
-from runtree import Result, RunHandle, Status
+from runtree import File, Result, RunHandle, Status
 from runtree.agents.results import to_result
 from runtree.errors import from_proto
 from runtree.v1.event_pb2 import RunEvent
@@ -83,4 +83,6 @@ def trouble(proto: RunResult) -> str:
 
 
 def answer(result: Result) -> str:
-    return result.final_text or ("" if result.structured is None else json.dumps(result.structured, indent=2))
+    if result.final_text or result.structured is None:
+        return result.final_text
+    return json.dumps(result.structured, indent=2, default=File.to_json)

@@ -244,7 +244,7 @@ async def show(
         "retried by": found.run.retried_by,
         "reused": render.reuse(found.result.reused),
         "labels": " ".join(f"{name}={value}" for name, value in sorted(found.run.labels.items())),
-        "state": json.dumps(result.state, ensure_ascii=False) if result.state else "",
+        "state": json.dumps(result.state, ensure_ascii=False, default=File.to_json) if result.state else "",
         "prompt": found.spec.prompt[:1000],
     }
     for name, value in facts.items():

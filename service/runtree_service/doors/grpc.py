@@ -18,6 +18,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from runtree.client.connection import HEARTBEAT, OPENED
 from runtree.errors import RuntreeError, SetupError, refusal
 from runtree.runs import MAX_ACTION_BYTES
+from runtree.values.files import MAX_BYTES as MAX_FILE_BYTES
 from runtree_service import files
 from runtree_service.api.auth import MAX_HEADER_BYTES
 from runtree_service.api.gate import UPLOAD, Gate, Method
@@ -178,10 +179,14 @@ async def _in_parts(gate: Gate, method: Method, parts: AsyncIterator[bytes], con
 
 async def _upload(gate: Gate, method: Method, parts: AsyncIterator[bytes], context: Context) -> bytes:
     connection.set(Connection("gRPC", context.peer()))
+    left = 0
     try:
-        caller = await gate.admit(method, _headers(context))
+        caller, left = await gate.admit(method, _headers(context)), MAX_FILE_BYTES
         return (await gate.upload((method.parse(part) async for part in parts), caller)).SerializeToString()
     except RuntreeError as error:
+        # A client that is still writing may see only that its write failed, and not why.
+        while left > 0 and error.reason != "TOO_LARGE" and (part := await anext(parts, None)):
+            left -= len(part)
         await _abort(context, error)
 
 

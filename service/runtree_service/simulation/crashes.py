@@ -70,5 +70,7 @@ def _outcome(result: Result[Any]) -> str:
         "state": result.state,
         "error": result.error and str(result.error),
     }
-    shown = json.dumps({name: part for name, part in parts.items() if part not in (None, "", {})})
+    shown = json.dumps(
+        {name: part for name, part in parts.items() if part not in (None, "", {})}, default=repr
+    )
     return shown.replace(result.run_id, "RUN")
