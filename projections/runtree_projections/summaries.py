@@ -2,7 +2,7 @@
 
 from collections.abc import MutableMapping
 
-from runtree.runs import ENDS, TITLE_CHARS, add_usage, lineage
+from runtree.runs import ENDS, add_usage, lineage, title_of
 from runtree.v1.event_pb2 import Continued, RunEvent
 from runtree.v1.run_pb2 import Run, Usage
 
@@ -64,7 +64,7 @@ def retried(spawned: RunEvent) -> str:
 
 def _carry_over(run: Run, carried: Continued) -> None:
     """The events that led to these may have been pruned."""
-    run.title = carried.input.prompt[:TITLE_CHARS]
+    run.title = title_of(carried.input)
     run.start_time.CopyFrom(carried.start_time)
     run.usage.CopyFrom(carried.usage)
     run.total_usage.CopyFrom(carried.total_usage)
@@ -91,7 +91,7 @@ def _spawned(event: RunEvent) -> Run:
         run_id=event.run_id,
         parent_run_id=event.parent_run_id,
         agent=spec.agent,
-        title=spec.prompt[:TITLE_CHARS],
+        title=title_of(spec),
         status=event.status,
         mode=terms.mode,
         user=terms.user,

@@ -3,7 +3,8 @@
 from contextvars import ContextVar
 from hashlib import sha256
 
-from runtree.v1.run_pb2 import RunStatus, Usage
+from runtree.v1.event_pb2 import NewInput
+from runtree.v1.run_pb2 import RunSpec, RunStatus, Usage
 
 # The run whose code is executing, for log records.
 current_run: ContextVar[str | None] = ContextVar("current_run", default=None)
@@ -12,6 +13,10 @@ current_run: ContextVar[str | None] = ContextVar("current_run", default=None)
 PROTOCOL = 3
 # The most that a worker sends for one call: a spawn at the highest max_batch_bytes, and its label.
 MAX_ACTION_BYTES = 257 * 1024 * 1024
+MAX_VALUE_BYTES = 64 * 2**20
+# A request has room for one such value, and a client of ours takes a response with four.
+MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES = MAX_VALUE_BYTES + 4 * 2**20, 4 * MAX_VALUE_BYTES + 4 * 2**20
+ROOM_HEADER = "runtree-max-message-bytes"
 TITLE_CHARS = 80
 # An outage or a queue is worth an event once it would cost a run this share of its wall limit.
 NOTICEABLE = 0.01
@@ -25,6 +30,10 @@ NOT_A_ROOT = "only a root can continue as new: return, and let the parent spawn 
 
 def tree_of(run_id: str) -> str:
     return run_id.partition(".")[0]
+
+
+def title_of(given: RunSpec | NewInput) -> str:
+    return given.prompt[:TITLE_CHARS] or given.prompt_blob.beginning
 
 
 def child_number(run_id: str) -> int:

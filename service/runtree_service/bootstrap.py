@@ -58,6 +58,7 @@ from runtree_service.engine.running.launcher import Launcher
 from runtree_service.engine.scheduler import Scheduler
 from runtree_service.engine.starts import Starts
 from runtree_service.engine.tasks import Tasks
+from runtree_service.engine.values import Values
 from runtree_service.engine.waiting import Bell
 from runtree_service.engine.workers.dispatcher import Dispatcher
 from runtree_service.settings import Settings
@@ -215,7 +216,7 @@ def _assemble(
             RunService(starts, commands, readers, projector, watches, past, rules),
             TalkService(commands, readers, projector),
             UsageService(projector, rules, clock, settings.max_usage_rows),
-            ModelCallService(readers, store.log, _recall),
+            ModelCallService(readers, store, _recall),
             CallerService(),
             file_service,
         ],
@@ -236,6 +237,7 @@ def _assemble(
         pressure,
         settings.tenant_share(),
         file_service.check_named,
+        Values(store),
     )
     started = False
 

@@ -26,6 +26,7 @@ CAP_MICROS = 130_000
 # Longer than any job may take, so that no tree is pruned while its client is at work.
 KEY_SECONDS = 2 * PATIENCE_SECONDS
 SETTINGS = {
+    "max_result_bytes": 2**20,
     "max_recoveries": 1000,  # So many, that any failed run is a violation.
     "max_model_attempts": 1000,
     "idempotency_ttl_seconds": KEY_SECONDS,

@@ -29,8 +29,8 @@ async def test_a_bad_spec_gets_a_code_a_reason_and_the_field_at_fault(stub):
     for fields, *expected in [
         ({"agent": ""}, INVALID, "INVALID_FIELD", "spec.agent"),
         ({"agent": "é" * 100_000}, NOT_FOUND, "UNKNOWN_AGENT", "spec.agent"),
-        ({"prompt": "x" * 600_000}, INVALID, "TOO_LARGE", "spec.prompt"),
-        ({"params": {"a": "x" * 300_000}}, INVALID, "TOO_LARGE", "spec.params"),
+        ({"prompt": "x" * (2**26 + 1)}, INVALID, "TOO_LARGE", "spec.prompt"),
+        ({"output_schema": {"title": "x" * 300_000}}, INVALID, "TOO_LARGE", "spec.output_schema"),
         ({"params": nested(26)}, INVALID, "TOO_LARGE", "spec.params" + ".a" * 24),
         ({"params": {"id": [2.0**53]}}, INVALID, "INVALID_FIELD", "spec.params.id[0]"),
         ({"params": {"n": float("inf")}}, INVALID, "INVALID_FIELD", "spec.params.n"),
@@ -71,7 +71,7 @@ async def test_a_bad_request_gets_a_code_a_reason_and_the_field_at_fault(client,
         ("SpawnChildren", {"run_id": run, "children": [echo] * 1001}, INVALID, "TOO_LARGE", "children"),
         ("SpawnChildren", {"run_id": run, "children": [echo], "mode": 9}, INVALID, "INVALID_FIELD", "mode"),
         ("PollChildren", {"run_id": run, "timeout": {"seconds": -1}}, INVALID, "INVALID_FIELD", "timeout"),
-        ("FinishRun", {"run_id": run, "final_text": "x" * 2**21}, INVALID, "TOO_LARGE", "final_text"),
+        ("FinishRun", {"run_id": run, "final_text": "x" * (2**26 + 1)}, INVALID, "TOO_LARGE", "final_text"),
     ]:
         request = getattr(rpc, f"{method}Request")(**fields)
         assert list(await refusal(getattr(stub, method)(request))) == expected
@@ -122,8 +122,8 @@ async def test_odd_answers_survive_whole_or_fail_their_run_clearly(client):
 
 
 async def test_an_answer_or_step_value_past_the_limit_fails_its_run(client):
-    for params in ({"bytes": 2**20 + 1}, {"answer_bytes": 2**20 + 1}):
-        assert "over the limit of 1,048,576" in str((await client.run("stepper", "1", params=params)).error)
+    for params in ({"bytes": 2**26 + 1}, {"answer_bytes": 2**26 + 1}):
+        assert "over the limit of 67,108,864" in str((await client.run("stepper", "1", params=params)).error)
 
 
 async def test_an_answer_must_match_the_output_schema(client):

@@ -85,7 +85,7 @@ def test_binary_and_compressed_requests_work_and_one_that_inflates_past_the_limi
 
     request = run_service_pb2.CreateRunRequest(spec={"agent": "echo"})
     assert run_service_pb2.CreateRunResponse.FromString(create(request.SerializeToString()).content).run_id
-    assert create(b"\0" * 50_000_000).json()["code"] == "resource_exhausted"
+    assert create(b"\0" * 72_000_000).json()["code"] == "resource_exhausted"
 
 
 def test_a_wrong_content_type_is_told_the_right_one(web):

@@ -18,7 +18,13 @@ PERMITS = 4
 
 @pytest.fixture(scope="module")
 def host(new_host):
-    with new_host(max_concurrent_steps=PERMITS, max_tree_bytes=5_000_000, lease_seconds=None) as shared:
+    with new_host(
+        max_concurrent_steps=PERMITS,
+        max_tree_bytes=5_000_000,
+        max_tree_large_bytes=5_000_000,
+        max_result_bytes=2**20,
+        lease_seconds=None,
+    ) as shared:
         yield shared
 
 
@@ -127,8 +133,9 @@ async def test_runs_that_fail_give_every_permit_back(client):
     assert (await client.run("crowd", str(PERMITS), max_wall_seconds=10)).structured == list(range(PERMITS))
 
 
-async def test_a_tree_that_outgrows_its_bytes_is_refused(client):
-    result = await client.run("stepper", "20", params={"bytes": 500_000})
+@pytest.mark.parametrize("size", [50_000, 500_000])
+async def test_a_tree_that_outgrows_its_bytes_is_refused(client, size):
+    result = await client.run("stepper", "200", params={"bytes": size})
     assert (result.status, result.error and result.error.reason) == (Status.FAILED, "EVENT_LIMIT")
 
 

@@ -13,7 +13,7 @@ from tests.support.waiting import all_events, events_until, eventually, of_kind
 
 @pytest.fixture(scope="module")
 def host(new_host):
-    with new_host(log_level="error") as started:
+    with new_host(log_level="error", max_prompt_bytes=500_000) as started:
         yield started
 
 

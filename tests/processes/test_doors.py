@@ -69,7 +69,7 @@ BAD_CALLS = {
         [(403, "PERMISSION_DENIED"), (403, "permission_denied"), (403, -32600), (403, -32000)],
     ),
     "an oversized body": (
-        {"body": b'{"a": "' + b"x" * 5_000_000 + b'"}'},
+        {"body": b'{"a": "' + b"x" * 72_000_000 + b'"}'},
         "RESOURCE_EXHAUSTED",
         [(400, "INVALID_ARGUMENT"), (429, "resource_exhausted"), (413, -32600), (413, -32600)],
     ),
@@ -131,7 +131,7 @@ def test_the_same_call_without_a_flaw_works(house, door):
 
 
 @pytest.mark.parametrize("door", DOORS)
-@pytest.mark.parametrize(("token", "sent"), [("wrong", 0), ("owner", 5_000_000)])
+@pytest.mark.parametrize(("token", "sent"), [("wrong", 0), ("owner", 72_000_000)])
 def test_a_refusal_does_not_wait_for_the_rest_of_the_body(house, door, token, sent):
     (path, headers, _), address = DOORS[door][0]("x"), urlsplit(house.url)
     headers |= {"Host": address.netloc, "Authorization": f"Bearer {token}", "Content-Length": 10**9}

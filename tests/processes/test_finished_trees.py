@@ -12,7 +12,7 @@ async def test_a_run_reads_the_same_from_its_row_as_from_the_log(serve, new_db):
     server = serve(new_db())
     async with server.client() as client:
         root = await client.start("external", idempotency_ttl=0.01)
-        large = Spec("stepper", "1", params={"bytes": 300_000, "answer_bytes": 10})
+        large = Spec("stepper", "6", params={"bytes": 50_000, "answer_bytes": 100_000})
         await root.spawn([Spec("nest", "1"), Spec("broken"), large, *[Spec("echo", "hi")] * 8])
         await root.finish(structured={"a": 1})
         run_ids = [root.run_id + path for path in ("", ".1", ".1.1", ".2", ".3")]
@@ -34,7 +34,7 @@ async def test_a_run_reads_the_same_from_its_row_as_from_the_log(serve, new_db):
         await eventually(recorded)
 
         sql(server.db, "UPDATE events SET state = 'no fold can read this' WHERE topic = 'run.step_finished'")
-        assert (await client.handle(run_ids[-1]).get()).result.final_text == "x" * 10
+        assert (await client.handle(run_ids[-1]).get()).result.final_text == "x" * 100_000
         with pytest.raises(NotFound):
             await client.handle(f"{root.run_id}.99").get()
         assert runtree("prune", "--db", server.db).returncode == 0
@@ -51,7 +51,7 @@ async def test_a_row_is_shown_only_to_those_who_may_read_its_run(serve, sqlite):
     }
     server = serve(sqlite, config="".join(token_entry(token, *who) for token, who in tokens.items()))
     async with server.client(token="own") as client:
-        run_id = (await client.run("stepper", "1", params={"bytes": 300_000})).run_id
+        run_id = (await client.run("stepper", "6", params={"bytes": 50_000})).run_id
         await eventually(lambda: sql(sqlite, "SELECT 1 FROM run_rows"))
         assert (await client.handle(run_id).get()).run.user == "ann"
     for token in ("peer", "far"):

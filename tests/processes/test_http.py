@@ -89,7 +89,7 @@ def test_errors_have_a_status_a_reason_and_a_field(web):
             400,
             "INVALID_FIELD",
         ),
-        (web.post("/v1/runs", content=b" " * 5_000_000), 400, "TOO_LARGE"),
+        (web.post("/v1/runs", content=b" " * 72_000_000), 400, "TOO_LARGE"),
         (web.get("/v1/runs?colour=red"), 400, "INVALID_FIELD"),
         (web.get("/v1/runs?filter=x&filter.agent=y"), 400, "INVALID_FIELD"),
         (web.get("/v1/runs?page_size=many"), 400, "INVALID_FIELD"),

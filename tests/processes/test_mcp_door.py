@@ -269,7 +269,6 @@ async def test_bad_arguments_are_named_to_the_model(alice):
             ({"agent": "echo", "budget": {"tokens": 5}}, "'tokens' was unexpected"),
             ({"agent": "echo", "budget": {"max_tokens": 10**30}}, "budget.max_tokens"),
             ({"agent": "echo", "params": {"id": json.loads("[" * 30 + "]" * 30)}}, "params.id"),
-            ({"agent": "echo", "prompt": "x" * 600_000}, "[TOO_LARGE]"),
             ({"agent": "double"}, "[SCHEMA_MISMATCH]"),
         ]:
             assert named in await it.refused("start_run", **arguments)

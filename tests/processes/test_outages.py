@@ -21,7 +21,7 @@ from runtree import agent
 
 @agent
 async def bulky(ctx, prompt):
-    value = "x" * 1_000_000
+    value = "x" * 60_000  # A larger one would be no part of its commit.
 
     async def work():
         pathlib.Path(prompt, f"began-{ctx.run_id}").touch()
@@ -30,7 +30,7 @@ async def bulky(ctx, prompt):
         pathlib.Path(prompt, f"ended-{ctx.run_id}").touch()
         return value
 
-    return str(len(await ctx.step("work", work)))
+    return str(sum(map(len, await asyncio.gather(*(ctx.step("work", work) for _ in range(17))))))
 """
 
 
@@ -56,7 +56,7 @@ async def test_work_resumes_and_the_server_stops_though_its_connections_go_silen
 async def test_commits_resume_after_memory_ran_out(serve, sqlite, tmp_path):
     (agents := tmp_path / "agents").mkdir()
     (agents / "bulky.py").write_text(BULKY)
-    server = serve(sqlite, agents, lease_seconds=600, max_commit_bytes=2**28)
+    server = serve(sqlite, agents, lease_seconds=600, max_commit_bytes=2**28, max_concurrent_steps=2000)
     pid, unlimited = server.process.pid, resource.RLIM_INFINITY
     async with server.client() as client:
         runs = [await client.start("bulky", str(tmp_path)) for _ in range(60)]
@@ -72,7 +72,7 @@ async def test_commits_resume_after_memory_ran_out(serve, sqlite, tmp_path):
             resource.prlimit(pid, resource.RLIMIT_DATA, (used + 20 * 2**20, unlimited))
         await eventually(lambda: re.search("MemoryError|EncodeError", server.log))
         resource.prlimit(pid, resource.RLIMIT_DATA, (unlimited, unlimited))
-        assert {(await run.result()).final_text for run in runs} == {"1000000"}
+        assert {(await run.result()).final_text for run in runs} == {"1020000"}
         await ahead
     await eventually(lambda: health(server))
 

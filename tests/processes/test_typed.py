@@ -115,8 +115,10 @@ async def test_a_marked_steps_value_is_its_annotation_before_and_after_a_crash(h
     assert (await run.result()).structured == [before, 3, 2020, "list"]
 
 
-async def test_a_value_arrives_as_it_was_sent_by_every_way_and_through_a_crash(host, client):
+@pytest.mark.parametrize("size", [0, 5_000_000])
+async def test_a_value_arrives_as_it_was_sent_by_every_way_and_through_a_crash(host, client, size):
     value = {"zoe": [2**63 + 1, 1e300], "adam": 0.5 if host.kind == "typescript" else 2.0}
+    value["text"] = "x" * size
     run = await client.start("relayer", params=value)
     await run.send(data=value)
     [question] = await questions(client, run)
@@ -125,7 +127,8 @@ async def test_a_value_arrives_as_it_was_sent_by_every_way_and_through_a_crash(h
     await client.answer(question.question_id, value)
     result = await run.result()
     assert repr([*result.structured, result.state]) == repr([value] * 5)
-    assert from_struct((await run.get()).result.state)["zoe"] == [str(2**63 + 1), 1e300]
+    view = from_struct((await run.get()).result.state)
+    assert list(view) == ["@omitted"] if size else view["zoe"] == [str(2**63 + 1), 1e300]
 
 
 async def test_defaults_are_filled_in_once_through_a_crash_and_a_retry(host, client):

@@ -37,7 +37,9 @@ MISTAKES = {
 
 @pytest.fixture(scope="module")
 def host(twins, tmp_path_factory):
-    with Host("typescript", f"sqlite:///{tmp_path_factory.mktemp('db')}/runtree.db", twins) as started:
+    with Host(
+        "typescript", f"sqlite:///{tmp_path_factory.mktemp('db')}/runtree.db", twins, max_result_bytes=2**20
+    ) as started:
         yield started
 
 

@@ -29,7 +29,7 @@ async def names(client):
 
 
 async def test_a_workers_agents_come_and_go_with_it_and_runs_queue_meanwhile(serve, new_db, work, effects):
-    server = serve(new_db(), None)
+    server = serve(new_db(), None, max_result_bytes=2**20)
     async with server.client() as client:
         with pytest.raises(NotFound):
             await client.run("echo")

@@ -101,7 +101,8 @@ await play({
     await refused(client.start("echo", "", { tools: [] }), InvalidRequest, { field: "tools" });
     for (const n of [2 ** 60, NaN, new Set([1])])
       await refused(client.start("echo", "", { params: { n } }), InvalidRequest, { field: "spec.params.n" });
-    await refused(client.run("echo", "x".repeat(5_000_000)), InvalidRequest, { reason: "TOO_LARGE" });
+    assert.equal((await client.run("echo", "x".repeat(5_000_000))).finalText.length, 5_000_000);
+    await refused(client.run("echo", "x".repeat(72_000_000)), InvalidRequest, { reason: "TOO_LARGE" });
     await refused(new Client(url).run("echo"), AccessDenied, { reason: "UNAUTHENTICATED" });
     await refused(new Client(url, { token: "a\nb" }).listAgents(), InvalidRequest, { message: /token/ });
     assert.throws(() => new Client("127.0.0.1:50051"), /HTTP port/);

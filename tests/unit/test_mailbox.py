@@ -1,5 +1,7 @@
 """The rules of a run's mailbox."""
 
+from copy import copy
+
 import pytest
 
 from runtree.values import to_payload
@@ -122,4 +124,4 @@ def test_a_model_reads_all_topics_in_order_as_far_as_they_fit_and_is_told_who_wr
         world.root, send={"run_id": model.id, "text": "hi", "topic": "x", "data_payload": {"json": "true"}}
     )
     whole = 'from the user\n\n[Message from run t on the topic "x"]\nhi\nData: true'
-    assert [mailbox.for_model(model, room).text for room in (1000, 1)] == [whole, "from the user"]
+    assert [mailbox.for_model(model, room, copy).text for room in (1000, 1)] == [whole, "from the user"]

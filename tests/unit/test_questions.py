@@ -114,7 +114,7 @@ def test_a_tool_is_approved_as_it_was_shown_or_with_edits_that_match_its_schema(
         world.answer(edited.question, comment="x" * 20_000)
     world.answer(edited.question, {"amount": 50})
     world.answer(plain.question)
-    assert [approvals.approved_arguments(asked) for asked in (plain, edited)] == [
+    assert [approvals.approved_arguments(asked.question, asked.answer) for asked in (plain, edited)] == [
         {"amount": 90},
         {"amount": 50},
     ]

@@ -46,7 +46,8 @@ export class History {
     let known = this.events.at(-1);
     let [heard, sliced] = [performance.now(), performance.now()];
     const watchdog = setInterval(() => performance.now() - heard > SILENCE_MS && link.again(), 1000);
-    const request = { runId, includeDescendants, afterSequence: known ? known.sequence - 1n : 0n };
+    const afterSequence = known ? known.sequence - 1n : 0n;
+    const request = { runId, includeDescendants, afterSequence, includeValues: true, includeStepValues: true };
     try {
       if (includeDescendants && this.expected === Infinity) {
         this.expected = Number((await runs.getRun({ runId }, { signal })).sequence);

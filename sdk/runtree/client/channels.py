@@ -6,6 +6,8 @@ from typing import Any
 
 import grpc
 
+from runtree.runs import MAX_RESPONSE_BYTES
+
 OPTIONS = [
     # Pings find a replica that froze or vanished under a quiet stream.
     ("grpc.keepalive_time_ms", 10_000),
@@ -15,6 +17,7 @@ OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.max_receive_message_length", MAX_RESPONSE_BYTES),
 ]
 # Load balancers allow 100 or 128 calls on a connection, and gRPC queues the rest until one of those ends.
 MAX_STREAMS = 96

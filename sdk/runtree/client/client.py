@@ -195,13 +195,22 @@ class RunHandle(Generic[Out]):
         return _result(self._connection, messages[-1].result, self._gives)
 
     async def events(
-        self, *, after_sequence: int = 0, include_descendants: bool = False
+        self,
+        *,
+        after_sequence: int = 0,
+        include_descendants: bool = False,
+        include_values: bool = False,
+        include_step_values: bool = False,
     ) -> AsyncGenerator[RunEvent]:
-        """Past events, then live ones, each exactly once, to the run's end."""
+        """Past events, then live ones, each exactly once, to the run's end. Large values are optional."""
 
         def resume() -> tuple[str, object]:
             return "WatchRun", rpc.WatchRunRequest(
-                run_id=self.run_id, after_sequence=after_sequence, include_descendants=include_descendants
+                run_id=self.run_id,
+                after_sequence=after_sequence,
+                include_descendants=include_descendants,
+                include_values=include_values,
+                include_step_values=include_step_values,
             )
 
         async with aclosing(self._connection.stream(RunServiceStub, resume)) as messages:

@@ -14,11 +14,13 @@ from grpc_status import rpc_status
 from runtree.client.channels import Channel, Channels
 from runtree.client.tokens import Metadata, Token, authorization
 from runtree.errors import REASONS, RuntreeError, Unavailable, refusal
+from runtree.runs import MAX_RESPONSE_BYTES, ROOM_HEADER
 
 # The header with which a server accepts a watch, which may then stay silent for long.
 OPENED = ("runtree-stream", "open")
 # Asks for an empty message now and then, so that no load balancer cuts a quiet stream.
 HEARTBEAT = ("runtree-heartbeat", "on")
+ROOM = (ROOM_HEADER, str(MAX_RESPONSE_BYTES))
 # A server that is shutting down cancels its calls.
 RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 # gRPC's words for a call that was cut by a proxy or amid a write, which it does not give one of those codes.
@@ -105,7 +107,7 @@ class Connection:
                 await channels.close()
 
     async def _metadata(self) -> Metadata:
-        return await authorization(self._token) + trace_headers()
+        return (*await authorization(self._token), *trace_headers(), ROOM)
 
     async def _back_off(self, error: grpc.aio.AioRpcError, used: int, since: float | None) -> float:
         typed = _typed(error)

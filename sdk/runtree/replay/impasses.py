@@ -24,6 +24,8 @@ class CautiousExchange(Exchange):
         )
 
     def _when_stuck(self) -> None:
+        if not self._owed <= self._arrived.keys():  # Some of its history is still being read.
+            return None
         # A call may have been cancelled by a timeout, which has to run out again.
         timeouts = [
             self._open[number].issued_at + record.cancelled.after.ToMilliseconds() / 1000 - self._loop.time()

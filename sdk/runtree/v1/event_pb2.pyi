@@ -105,6 +105,7 @@ class RunEvent(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     STATE_CHANGED_PAYLOAD_FIELD_NUMBER: _builtins.int
     BORROWED_FIELD_NUMBER: _builtins.int
+    LARGE_BYTES_FIELD_NUMBER: _builtins.int
     SPAWNED_FIELD_NUMBER: _builtins.int
     ADMITTED_FIELD_NUMBER: _builtins.int
     STARTED_FIELD_NUMBER: _builtins.int
@@ -191,6 +192,8 @@ class RunEvent(_message.Message):
     """In a fork, this is taken from the original, and did not happen again."""
     model: _builtins.str
     """On usage_reported, the model that it was spent on, if that is known."""
+    large_bytes: _builtins.int
+    """The size of the large values that came with it, and are stored outside it."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When it happened."""
@@ -446,6 +449,7 @@ class RunEvent(_message.Message):
         model: _builtins.str = ...,
         state_changed_payload: _payload_pb2.Payload | None = ...,
         borrowed: Global___Borrowed | None = ...,
+        large_bytes: _builtins.int = ...,
         spawned: Global___Spawned | None = ...,
         admitted: Global___Admitted | None = ...,
         started: Global___Started | None = ...,
@@ -505,7 +509,7 @@ class RunEvent(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "borrowed", b"borrowed", "call_cancelled", b"call_cancelled", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "output_delta", b"output_delta", "output_reset", b"output_reset", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "awaiting_input", b"awaiting_input", "borrowed", b"borrowed", "call", b"call", "call_cancelled", b"call_cancelled", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model", b"model", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "original_key", b"original_key", "output_delta", b"output_delta", "output_reset", b"output_reset", "parent_run_id", b"parent_run_id", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "report", b"report", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "reused", b"reused", "run_id", b"run_id", "sequence", b"sequence", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "status", b"status", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "awaiting_input", b"awaiting_input", "borrowed", b"borrowed", "call", b"call", "call_cancelled", b"call_cancelled", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "large_bytes", b"large_bytes", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model", b"model", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "original_key", b"original_key", "output_delta", b"output_delta", "output_reset", b"output_reset", "parent_run_id", b"parent_run_id", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "report", b"report", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "reused", b"reused", "run_id", b"run_id", "sequence", b"sequence", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "status", b"status", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawned", "admitted", "started", "recovered", "paused", "resumed", "returned", "completed", "failed", "cancelled", "timed_out", "announced", "awaiting", "polled", "collected", "child_finished", "sleeping", "woke", "step_finished", "refused", "output_delta", "output_reset", "usage_reported", "state_changed", "model_requested", "model_responded", "model_failed", "tool_started", "tool_finished", "prompted", "claimed", "released", "steps_requested", "call_cancelled", "message_arrived", "message_sent", "receiving", "received", "question_asked", "question_closed", "summarized", "attempt_failed", "attempt_due", "parked", "unparked", "usage_saved", "stopping", "cleaned_up", "drawn", "held_up", "reserved", "reservation_ended", "withheld", "queued", "continuing", "continued"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -942,6 +946,7 @@ class RunEnd(_message.Message):
 
     STOP_REASON_FIELD_NUMBER: _builtins.int
     FINAL_TEXT_FIELD_NUMBER: _builtins.int
+    FINAL_TEXT_BLOB_FIELD_NUMBER: _builtins.int
     STRUCTURED_FIELD_NUMBER: _builtins.int
     STRUCTURED_PAYLOAD_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
@@ -955,6 +960,10 @@ class RunEnd(_message.Message):
     """The streamed text was too long to keep whole here."""
     cleanup_skipped: _builtins.bool
     """As in RunResult."""
+    @_builtins.property
+    def final_text_blob(self) -> _payload_pb2.Blob:
+        """In its place, if it is large."""
+
     @_builtins.property
     def structured(self) -> _struct_pb2.Value:
         """The answer as data."""
@@ -972,15 +981,16 @@ class RunEnd(_message.Message):
         *,
         stop_reason: _builtins.str = ...,
         final_text: _builtins.str = ...,
+        final_text_blob: _payload_pb2.Blob | None = ...,
         structured: _struct_pb2.Value | None = ...,
         structured_payload: _payload_pb2.Payload | None = ...,
         error: _run_pb2.Error | None = ...,
         truncated: _builtins.bool = ...,
         cleanup_skipped: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "structured", b"structured", "structured_payload", b"structured_payload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "final_text_blob", b"final_text_blob", "structured", b"structured", "structured_payload", b"structured_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cleanup_skipped", b"cleanup_skipped", "error", b"error", "final_text", b"final_text", "stop_reason", b"stop_reason", "structured", b"structured", "structured_payload", b"structured_payload", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cleanup_skipped", b"cleanup_skipped", "error", b"error", "final_text", b"final_text", "final_text_blob", b"final_text_blob", "stop_reason", b"stop_reason", "structured", b"structured", "structured_payload", b"structured_payload", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1286,6 +1296,7 @@ class StepFinished(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     VALUE_FIELD_NUMBER: _builtins.int
+    VALUE_BLOB_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     EXCEPTION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
@@ -1295,6 +1306,10 @@ class StepFinished(_message.Message):
     exception: _builtins.bytes
     """That exception's classes and attributes, in the agent's own encoding."""
     @_builtins.property
+    def value_blob(self) -> _payload_pb2.Blob:
+        """In its place, if it is large."""
+
+    @_builtins.property
     def error(self) -> _run_pb2.Error:
         """What it raised."""
 
@@ -1303,12 +1318,13 @@ class StepFinished(_message.Message):
         *,
         name: _builtins.str = ...,
         value: _builtins.bytes = ...,
+        value_blob: _payload_pb2.Blob | None = ...,
         error: _run_pb2.Error | None = ...,
         exception: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "value_blob", b"value_blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "exception", b"exception", "name", b"name", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "exception", b"exception", "name", b"name", "value", b"value", "value_blob", b"value_blob"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2227,10 +2243,15 @@ class NewInput(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PROMPT_FIELD_NUMBER: _builtins.int
+    PROMPT_BLOB_FIELD_NUMBER: _builtins.int
     PARAMS_FIELD_NUMBER: _builtins.int
     PARAMS_PAYLOAD_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Its prompt."""
+    @_builtins.property
+    def prompt_blob(self) -> _payload_pb2.Blob:
+        """In its place, if it is large."""
+
     @_builtins.property
     def params(self) -> _struct_pb2.Struct:
         """Its params."""
@@ -2243,12 +2264,13 @@ class NewInput(_message.Message):
         self,
         *,
         prompt: _builtins.str | None = ...,
+        prompt_blob: _payload_pb2.Blob | None = ...,
         params: _struct_pb2.Struct | None = ...,
         params_payload: _payload_pb2.Payload | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt", b"_prompt", "params", b"params", "params_payload", b"params_payload", "prompt", b"prompt"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt", b"_prompt", "params", b"params", "params_payload", b"params_payload", "prompt", b"prompt", "prompt_blob", b"prompt_blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt", b"_prompt", "params", b"params", "params_payload", b"params_payload", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt", b"_prompt", "params", b"params", "params_payload", b"params_payload", "prompt", b"prompt", "prompt_blob", b"prompt_blob"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt: _TypeAlias = _typing.Literal["prompt"]  # noqa: Y015
     _WhichOneofArgType__prompt: _TypeAlias = _typing.Literal["_prompt", b"_prompt"]  # noqa: Y015

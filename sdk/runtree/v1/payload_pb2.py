@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18runtree/v1/payload.proto\x12\nruntree.v1\"7\n\x07Payload\x12\x0c\n\x04json\x18\x01 \x01(\t\x12\x1e\n\x04\x62lob\x18\x02 \x01(\x0b\x32\x10.runtree.v1.Blob\"F\n\x04\x42lob\x12\x0f\n\x07\x66ile_id\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x03\x12\x11\n\tbeginning\x18\x03 \x01(\t\x12\x0c\n\x04gist\x18\x04 \x01(\x0c\x42\x18P\x01Z\x14runtree/v1;runtreev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18runtree/v1/payload.proto\x12\nruntree.v1\"7\n\x07Payload\x12\x0c\n\x04json\x18\x01 \x01(\t\x12\x1e\n\x04\x62lob\x18\x02 \x01(\x0b\x32\x10.runtree.v1.Blob\"T\n\x04\x42lob\x12\x0f\n\x07\x66ile_id\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x03\x12\x11\n\tbeginning\x18\x03 \x01(\t\x12\x0c\n\x04gist\x18\x04 \x01(\x0c\x12\x0c\n\x04user\x18\x05 \x01(\tB\x18P\x01Z\x14runtree/v1;runtreev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,5 +35,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PAYLOAD']._serialized_start=40
   _globals['_PAYLOAD']._serialized_end=95
   _globals['_BLOB']._serialized_start=97
-  _globals['_BLOB']._serialized_end=167
+  _globals['_BLOB']._serialized_end=181
 # @@protoc_insertion_point(module_scope)

@@ -63,6 +63,7 @@ class Blob(_message.Message):
     SIZE_FIELD_NUMBER: _builtins.int
     BEGINNING_FIELD_NUMBER: _builtins.int
     GIST_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     file_id: _builtins.str
     """"file_" and the SHA-256 of its bytes, in hex."""
     size: _builtins.int
@@ -70,7 +71,9 @@ class Blob(_message.Message):
     beginning: _builtins.str
     """Its first 80 characters."""
     gist: _builtins.bytes
-    """A hash by which a fork knows the same value, whatever the order of its keys."""
+    """In a spec, a hash by which a fork knows the same task."""
+    user: _builtins.str
+    """Whose it is."""
     def __init__(
         self,
         *,
@@ -78,10 +81,11 @@ class Blob(_message.Message):
         size: _builtins.int = ...,
         beginning: _builtins.str = ...,
         gist: _builtins.bytes = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "file_id", b"file_id", "gist", b"gist", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "file_id", b"file_id", "gist", b"gist", "size", b"size", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -155,6 +155,7 @@ class RunSpec(_message.Message):
 
     AGENT_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
+    PROMPT_BLOB_FIELD_NUMBER: _builtins.int
     PARAMS_FIELD_NUMBER: _builtins.int
     PARAMS_PAYLOAD_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
@@ -180,6 +181,10 @@ class RunSpec(_message.Message):
     """Makes the run the next turn of this conversation. The name belongs to the user or, on a spawn,
     to the parent in all its turns.
     """
+    @_builtins.property
+    def prompt_blob(self) -> _payload_pb2.Blob:
+        """In its place, if it is large."""
+
     @_builtins.property
     def params(self) -> _struct_pb2.Struct:
         """The task's data. It must match the agent's input schema, if there is one."""
@@ -217,6 +222,7 @@ class RunSpec(_message.Message):
         *,
         agent: _builtins.str = ...,
         prompt: _builtins.str = ...,
+        prompt_blob: _payload_pb2.Blob | None = ...,
         params: _struct_pb2.Struct | None = ...,
         params_payload: _payload_pb2.Payload | None = ...,
         tools: _abc.Iterable[_builtins.str] | None = ...,
@@ -229,9 +235,9 @@ class RunSpec(_message.Message):
         conversation: _builtins.str = ...,
         files: _abc.Iterable[_file_pb2.File] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "budget", b"budget", "max_wall_seconds", b"max_wall_seconds", "output_schema", b"output_schema", "output_schema_payload", b"output_schema_payload", "params", b"params", "params_payload", b"params_payload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "budget", b"budget", "max_wall_seconds", b"max_wall_seconds", "output_schema", b"output_schema", "output_schema_payload", b"output_schema_payload", "params", b"params", "params_payload", b"params_payload", "prompt_blob", b"prompt_blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "agent", b"agent", "budget", b"budget", "conversation", b"conversation", "files", b"files", "labels", b"labels", "max_wall_seconds", b"max_wall_seconds", "model", b"model", "output_schema", b"output_schema", "output_schema_payload", b"output_schema_payload", "params", b"params", "params_payload", b"params_payload", "prompt", b"prompt", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "agent", b"agent", "budget", b"budget", "conversation", b"conversation", "files", b"files", "labels", b"labels", "max_wall_seconds", b"max_wall_seconds", "model", b"model", "output_schema", b"output_schema", "output_schema_payload", b"output_schema_payload", "params", b"params", "params_payload", b"params_payload", "prompt", b"prompt", "prompt_blob", b"prompt_blob", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_wall_seconds: _TypeAlias = _typing.Literal["max_wall_seconds"]  # noqa: Y015
     _WhichOneofArgType__max_wall_seconds: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds"]  # noqa: Y015
@@ -364,6 +370,7 @@ class RunResult(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     STOP_REASON_FIELD_NUMBER: _builtins.int
     FINAL_TEXT_FIELD_NUMBER: _builtins.int
+    FINAL_TEXT_BLOB_FIELD_NUMBER: _builtins.int
     STRUCTURED_FIELD_NUMBER: _builtins.int
     STRUCTURED_PAYLOAD_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
@@ -394,7 +401,7 @@ class RunResult(_message.Message):
     wall_ms: _builtins.int
     """Milliseconds from the start of its clock to its end."""
     truncated: _builtins.bool
-    """Content was left out to keep the message small. GetRun has a whole answer,
+    """Content was left out to keep the message small. GetRun has a whole answer, or else its blob,
     and the run's events have all its streamed text.
     """
     unread_messages: _builtins.int
@@ -403,6 +410,10 @@ class RunResult(_message.Message):
     """It was stopped, and its code did not get to the end of its clean-up: the run was parked,
     no host came in time, or cleanup_seconds ran out.
     """
+    @_builtins.property
+    def final_text_blob(self) -> _payload_pb2.Blob:
+        """In its place, if it is large."""
+
     @_builtins.property
     def structured(self) -> _struct_pb2.Value:
         """The answer as data."""
@@ -443,6 +454,7 @@ class RunResult(_message.Message):
         status: Global___RunStatus.ValueType = ...,
         stop_reason: _builtins.str = ...,
         final_text: _builtins.str = ...,
+        final_text_blob: _payload_pb2.Blob | None = ...,
         structured: _struct_pb2.Value | None = ...,
         structured_payload: _payload_pb2.Payload | None = ...,
         state: _struct_pb2.Struct | None = ...,
@@ -457,9 +469,9 @@ class RunResult(_message.Message):
         reused: Global___Reuse | None = ...,
         cleanup_skipped: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "reused", b"reused", "state", b"state", "state_payload", b"state_payload", "structured", b"structured", "structured_payload", b"structured_payload", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "final_text_blob", b"final_text_blob", "reused", b"reused", "state", b"state", "state_payload", b"state_payload", "structured", b"structured", "structured_payload", b"structured_payload", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "cleanup_skipped", b"cleanup_skipped", "error", b"error", "final_text", b"final_text", "reused", b"reused", "run_id", b"run_id", "state", b"state", "state_payload", b"state_payload", "status", b"status", "stop_reason", b"stop_reason", "structured", b"structured", "structured_payload", b"structured_payload", "tool_calls", b"tool_calls", "total_usage", b"total_usage", "truncated", b"truncated", "unread_messages", b"unread_messages", "usage", b"usage", "wall_ms", b"wall_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "cleanup_skipped", b"cleanup_skipped", "error", b"error", "final_text", b"final_text", "final_text_blob", b"final_text_blob", "reused", b"reused", "run_id", b"run_id", "state", b"state", "state_payload", b"state_payload", "status", b"status", "stop_reason", b"stop_reason", "structured", b"structured", "structured_payload", b"structured_payload", "tool_calls", b"tool_calls", "total_usage", b"total_usage", "truncated", b"truncated", "unread_messages", b"unread_messages", "usage", b"usage", "wall_ms", b"wall_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -38,6 +38,8 @@ class StartRunRequest(_message.Message):
     AFTER_SEQUENCE_FIELD_NUMBER: _builtins.int
     INCLUDE_DESCENDANTS_FIELD_NUMBER: _builtins.int
     RESULT_ONLY_FIELD_NUMBER: _builtins.int
+    INCLUDE_VALUES_FIELD_NUMBER: _builtins.int
+    INCLUDE_STEP_VALUES_FIELD_NUMBER: _builtins.int
     idempotency_key: _builtins.str
     """A retry with the same key and spec rejoins the run. Keys belong to one user."""
     after_sequence: _builtins.int
@@ -46,6 +48,10 @@ class StartRunRequest(_message.Message):
     """Also stream the events of descendants, until all of them have ended."""
     result_only: _builtins.bool
     """Send no events, only the result."""
+    include_values: _builtins.bool
+    """Send events with their large prompts, messages, answers and state, as far as each fits a message."""
+    include_step_values: _builtins.bool
+    """The same for the large values of steps."""
     @_builtins.property
     def spec(self) -> _run_pb2.RunSpec:
         """What to run."""
@@ -63,10 +69,12 @@ class StartRunRequest(_message.Message):
         after_sequence: _builtins.int = ...,
         include_descendants: _builtins.bool = ...,
         result_only: _builtins.bool = ...,
+        include_values: _builtins.bool = ...,
+        include_step_values: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["idempotency_ttl", b"idempotency_ttl", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "idempotency_key", b"idempotency_key", "idempotency_ttl", b"idempotency_ttl", "include_descendants", b"include_descendants", "result_only", b"result_only", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "idempotency_key", b"idempotency_key", "idempotency_ttl", b"idempotency_ttl", "include_descendants", b"include_descendants", "include_step_values", b"include_step_values", "include_values", b"include_values", "result_only", b"result_only", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -206,6 +214,8 @@ class WatchRunRequest(_message.Message):
     AFTER_SEQUENCE_FIELD_NUMBER: _builtins.int
     INCLUDE_DESCENDANTS_FIELD_NUMBER: _builtins.int
     RESULT_ONLY_FIELD_NUMBER: _builtins.int
+    INCLUDE_VALUES_FIELD_NUMBER: _builtins.int
+    INCLUDE_STEP_VALUES_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     after_sequence: _builtins.int
@@ -214,6 +224,10 @@ class WatchRunRequest(_message.Message):
     """Also stream the events of descendants, until all of them have ended."""
     result_only: _builtins.bool
     """Send no events, only the result."""
+    include_values: _builtins.bool
+    """Send events with their large prompts, messages, answers and state, as far as each fits a message."""
+    include_step_values: _builtins.bool
+    """The same for the large values of steps."""
     def __init__(
         self,
         *,
@@ -221,10 +235,12 @@ class WatchRunRequest(_message.Message):
         after_sequence: _builtins.int = ...,
         include_descendants: _builtins.bool = ...,
         result_only: _builtins.bool = ...,
+        include_values: _builtins.bool = ...,
+        include_step_values: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "include_descendants", b"include_descendants", "result_only", b"result_only", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "include_descendants", b"include_descendants", "include_step_values", b"include_step_values", "include_values", b"include_values", "result_only", b"result_only", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,6 +34,7 @@ class RunServiceStub:
     stable reason, and google.rpc.BadRequest when a field is at fault.
     A stream whose request has the header `runtree-heartbeat: on` also gets empty
     messages, so that no load balancer takes it for idle.
+    A response has at most 4 MiB, or what the header `runtree-max-message-bytes` allows.
     """
 
     def __init__(self, channel):
@@ -159,6 +160,7 @@ class RunServiceServicer:
     stable reason, and google.rpc.BadRequest when a field is at fault.
     A stream whose request has the header `runtree-heartbeat: on` also gets empty
     messages, so that no load balancer takes it for idle.
+    A response has at most 4 MiB, or what the header `runtree-max-message-bytes` allows.
     """
 
     def StartRun(self, request, context):
@@ -441,6 +443,7 @@ class RunService:
     stable reason, and google.rpc.BadRequest when a field is at fault.
     A stream whose request has the header `runtree-heartbeat: on` also gets empty
     messages, so that no load balancer takes it for idle.
+    A response has at most 4 MiB, or what the header `runtree-max-message-bytes` allows.
     """
 
     @staticmethod

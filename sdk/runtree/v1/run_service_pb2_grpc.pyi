@@ -35,6 +35,7 @@ class RunServiceStub:
     stable reason, and google.rpc.BadRequest when a field is at fault.
     A stream whose request has the header `runtree-heartbeat: on` also gets empty
     messages, so that no load balancer takes it for idle.
+    A response has at most 4 MiB, or what the header `runtree-max-message-bytes` allows.
     """
 
     @_typing.overload
@@ -92,6 +93,7 @@ class RunServiceAsyncStub(RunServiceStub):
     stable reason, and google.rpc.BadRequest when a field is at fault.
     A stream whose request has the header `runtree-heartbeat: on` also gets empty
     messages, so that no load balancer takes it for idle.
+    A response has at most 4 MiB, or what the header `runtree-max-message-bytes` allows.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -145,6 +147,7 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
     stable reason, and google.rpc.BadRequest when a field is at fault.
     A stream whose request has the header `runtree-heartbeat: on` also gets empty
     messages, so that no load balancer takes it for idle.
+    A response has at most 4 MiB, or what the header `runtree-max-message-bytes` allows.
     """
 
     @_abc_1.abstractmethod

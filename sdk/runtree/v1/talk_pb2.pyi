@@ -97,6 +97,7 @@ class Message(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TEXT_FIELD_NUMBER: _builtins.int
+    TEXT_BLOB_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     DATA_PAYLOAD_FIELD_NUMBER: _builtins.int
     TOPIC_FIELD_NUMBER: _builtins.int
@@ -107,6 +108,10 @@ class Message(_message.Message):
     """Messages are in order within a topic. A model reads all topics."""
     sender: _builtins.str
     """The user or the run that sent it."""
+    @_builtins.property
+    def text_blob(self) -> _payload_pb2.Blob:
+        """In its place, if it is large."""
+
     @_builtins.property
     def data(self) -> _struct_pb2.Value:
         """The message as data."""
@@ -119,14 +124,15 @@ class Message(_message.Message):
         self,
         *,
         text: _builtins.str = ...,
+        text_blob: _payload_pb2.Blob | None = ...,
         data: _struct_pb2.Value | None = ...,
         data_payload: _payload_pb2.Payload | None = ...,
         topic: _builtins.str = ...,
         sender: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "data_payload", b"data_payload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "data_payload", b"data_payload", "text_blob", b"text_blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "data_payload", b"data_payload", "sender", b"sender", "text", b"text", "topic", b"topic"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "data_payload", b"data_payload", "sender", b"sender", "text", b"text", "text_blob", b"text_blob", "topic", b"topic"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -38,6 +38,10 @@ def object_payload(data: object, field: str) -> Payload:
 
 def from_payload(payload: Payload) -> Any:
     """None if the field is not set."""
+    if not payload.json and payload.HasField("blob"):
+        raise refusal(
+            "TOO_LARGE", f"the value has {payload.blob.size:,} bytes, and was left out: read its blob"
+        )
     return from_json(payload.json) if payload.json else None
 
 

@@ -4,10 +4,10 @@ import hashlib
 import re
 
 PREFIX = "file_"
+PREFIX_BYTES = PREFIX.encode()
 PATTERN = PREFIX + "[0-9a-f]{64}"
 
 _in_bytes = re.compile(PATTERN.encode())
-_PREFIX_BYTES = PREFIX.encode()
 
 
 def id_of(data: bytes) -> str:
@@ -20,4 +20,4 @@ def is_id(text: str) -> bool:
 
 def named_in(data: bytes) -> set[str]:
     """In JSON or protobuf. Text that only mentions an id counts too, which at worst keeps a file longer."""
-    return {found.decode() for found in _in_bytes.findall(data)} if _PREFIX_BYTES in data else set()
+    return {found.decode() for found in _in_bytes.findall(data)} if PREFIX_BYTES in data else set()

@@ -16,6 +16,7 @@ from runtree.values import EXACT_BELOW, from_json, from_struct, write
 
 SUFFIX = "_payload"
 OMITTED = "@omitted"
+MAX_VIEW_CHARS = 2 * 2**20  # A longer payload leaves its view no room in a message.
 
 M = TypeVar("M", bound=Message)
 
@@ -67,7 +68,9 @@ def lift_request(request: M) -> M:
 def fill(message: Message) -> bool:
     """Gives each payload its view, in place. Returns whether there was one."""
     for slot in (found := slots(message)):
-        if text := slot.payload.json:
+        if slot.payload.HasField("blob") or len(text := slot.payload.json) > MAX_VIEW_CHARS:
+            slot.show(_note(slot))
+        elif text:
             slot.show(view_of(text))
     return bool(found)
 
@@ -76,7 +79,7 @@ def omit_views(message: Message, max_bytes: int) -> None:
     """Replaces the largest views with a note, until the message fits."""
     excess = message.ByteSize() - max_bytes
     for slot in sorted(slots(message), key=lambda slot: -slot.view.ByteSize()) if excess > 0 else ():
-        note = to_view({OMITTED: f"too large for this message: read {slot.name}{SUFFIX}"})
+        note = _note(slot)
         if excess > 0 and (saved := slot.view.ByteSize() - note.ByteSize()) > 0:
             slot.show(note)
             excess -= saved
@@ -170,8 +173,12 @@ def _plan(kind: Descriptor) -> _Plan:
     )
 
 
+def _note(slot: Slot) -> Value:
+    return to_view({OMITTED: f"too large for this message: read {slot.name}{SUFFIX}"})
+
+
 def _lift(slot: Slot) -> None:
-    if not slot.payload.json:
+    if not (slot.payload.json or slot.payload.HasField("blob")):
         if slot.message.HasField(slot.name) and (
             isinstance(slot.view, Struct) or slot.view.WhichOneof("kind")
         ):

@@ -26,7 +26,11 @@ interface Details {
   fieldViolations?: { field: string; description: string }[];
 }
 
-const askForHeartbeats: Interceptor = (next) => (request) => {
+/** Room for four values of the largest size, and the rest of a response. */
+const ROOM = String(260 * 2 ** 20);
+
+const addHeaders: Interceptor = (next) => (request) => {
+  request.header.set("runtree-max-message-bytes", ROOM);
   if (request.stream) request.header.set(HEARTBEAT, "on");
   return next(request);
 };
@@ -54,7 +58,7 @@ export class Exchange {
       baseUrl: this.url,
       useBinaryFormat: true,
       fetch: this.#fetch,
-      interceptors: [askForHeartbeats],
+      interceptors: [addHeaders],
     });
     return createClient(service, transport);
   }

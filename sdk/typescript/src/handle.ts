@@ -34,14 +34,21 @@ export class RunHandle {
     return resultOf(this.#connection.stream((runs) => runs.watchRun(request), signal));
   }
 
-  /** Past events, then live ones, each exactly once, to the run's end. */
+  /** Past events, then live ones, each exactly once, to the run's end. Large values come if asked for. */
   async *events(
-    options: With<{ afterSequence?: number | bigint; includeDescendants?: boolean }> = {},
+    options: With<{
+      afterSequence?: number | bigint;
+      includeDescendants?: boolean;
+      includeValues?: boolean;
+      includeStepValues?: boolean;
+    }> = {},
   ): AsyncGenerator<RunEvent, void> {
-    const { afterSequence = 0, includeDescendants, signal } = options;
+    const { afterSequence = 0, includeDescendants, includeValues, includeStepValues, signal } = options;
     const request = {
       runId: this.runId,
       includeDescendants,
+      includeValues,
+      includeStepValues,
       afterSequence: specs.toInt64(afterSequence, "after_sequence"),
     };
     for await (const { kind } of this.#connection.stream((runs) => runs.watchRun(request), signal)) {

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
@@ -19,12 +19,12 @@ from runtree.values.files import Tray
 from runtree_service import schemas
 from runtree_service.agents.own_timers import OwnTimers
 from runtree_service.domain import views
-from runtree_service.domain.calls.calls import Calls
 from runtree_service.domain.commands import actions, metering
 from runtree_service.domain.forks.calls import original_calls
 from runtree_service.domain.lifecycle import attempts
+from runtree_service.domain.tree import large
 from runtree_service.engine.limits import unknown_limit
-from runtree_service.engine.running.delivery import outcomes_after
+from runtree_service.engine.running.delivery import Deliveries
 from runtree_service.engine.running.execution import Execution
 from runtree_service.engine.tasks import Tasks
 from runtree_service.engine.user_files import may_name_files
@@ -35,34 +35,35 @@ EPOCH = datetime.fromtimestamp(0, UTC)
 
 async def run_code(agent: CodeAgent, execution: Execution) -> None:
     run, host = execution.run, _Host(execution)
+    if slots := large.left_out(assignment := views.assignment(run)):
+        values = await execution.read_values([slot.blob for slot in slots])
+        large.fill(large.left_out(assignment := views.assignment(run)), values)  # It may be stopping by now.
+        del values
     originals = original_calls(execution.live.tree, run)
-    journal = Journal(views.assignment(run), views.recorded_calls(run), originals, host, execution.scope)
-    news, delivered = run[Calls].news, 0
+    journal = Journal(assignment, views.recorded_calls(run), originals, host, execution.scope)
+    deliveries = Deliveries(execution, journal.receive)
 
-    def deliver() -> None:
-        nonlocal delivered
-        if delivered < len(news):
-            outcomes, delivered = outcomes_after(delivered, run, execution.live.durable)
-            journal.receive(*outcomes)
+    def is_busy() -> bool:
+        return bool(own_timers.seen or host.backlog is not None or deliveries.is_reading)
 
     def waits() -> bool:
         """Whether replay would bring the code to just where it is, and only the log can move it on."""
         if execution.scope.closed:
             return True  # It is parked, or has returned.
-        if own_timers.seen or host.backlog is not None or attempts.is_at_work(run):
+        if is_busy() or attempts.is_at_work(run):
             return False
         return run.paused or journal.is_quiet
 
     def may_leave() -> bool:
-        is_busy = own_timers.seen or host.backlog is not None or execution.scope.has_step_tasks
-        return not (is_busy or execution.scope.closed or journal.has_steps_at_work) and journal.is_quiet
+        has_steps = execution.scope.has_step_tasks or journal.has_steps_at_work
+        return not (is_busy() or execution.scope.closed or has_steps) and journal.is_quiet
 
     # The execution forgets these when it stops. So no cycle is left, and the run's code is freed at once.
-    execution.on_wake, execution.code_waits, execution.code_may_leave = deliver, waits, may_leave
-    with OwnTimers() as own_timers:
+    execution.on_wake, execution.code_waits, execution.code_may_leave = deliveries.deliver, waits, may_leave
+    with OwnTimers() as own_timers, closing(deliveries):
         if run.paused:
             await execution.until(lambda: not run.paused)
-        deliver()
+        deliveries.deliver()
         await invoke(agent, journal)
 
 

@@ -13,11 +13,14 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from runtree.errors import RuntreeError, refusal
-from runtree.values.structs import lift_request
+from runtree.runs import MAX_RESPONSE_BYTES, ROOM_HEADER
+from runtree_service.api.large_values import put_back, taken_in
 from runtree_service.api.pressure import Pressure
 from runtree_service.api.sizes import add_views
 from runtree_service.api.streams import Streams
 from runtree_service.domain.commands.access import Caller
+from runtree_service.domain.tree import large
+from runtree_service.engine.values import Values
 from runtree_service.errors import internal
 from runtree_service.lanes import lane, workers_of
 
@@ -76,11 +79,13 @@ class Gate:
         pressure: Pressure,
         tenant_share: float,
         check_files: Callable[[Message, Caller], Awaitable[None]],
+        values: Values,
     ) -> None:
         self.pressure = pressure
         self.methods = {
             rpc.name: _method(rpc, parts) for service, parts in apis.items() for rpc in service.methods
         }
+        self._values = values
         self._authenticate = authenticate
         self._check_files = check_files
         self._require_available = require_available
@@ -91,6 +96,8 @@ class Gate:
             caller = await self._authenticate(headers.get("authorization", ""))
         self.require_open_to(method, caller)
         lane.set(workers_of(caller.tenant) if method.service == WORKER_SERVICE else caller.tenant)
+        if room := headers.get(ROOM_HEADER):
+            caller = _with_room(caller, room)
         if traceparent := headers.get("traceparent"):
             return replace(caller, traceparent=traceparent[:MAX_TRACEPARENT_CHARS])
         return caller
@@ -105,7 +112,7 @@ class Gate:
             await self.pressure.admit(caller.tenant, _key(request, caller))
         with _hiding_bugs(method):
             response: Message = await method.handle(await self._taken(method, request, caller), caller)
-            return _shown(method, response)
+            return await self._shown(method, request, response, caller)
 
     async def stream(
         self, method: Method, request: Message, caller: Caller
@@ -118,7 +125,14 @@ class Gate:
                 method.handle(await self._taken(method, request, caller), caller)
             ) as responses:
                 async for response in responses:
-                    yield None if response is None else _shown(method, response)
+                    yield None if response is None else await self._shown(method, request, response, caller)
+
+    async def _shown(self, method: Method, request: Message, response: Message, caller: Caller) -> Message:
+        if method.service != WORKER_SERVICE:  # Workers read payloads.
+            if slots := large.left_out(response):
+                await put_back(self._values, slots, request, response, caller)
+            add_views(response)
+        return response
 
     async def upload(self, requests: AsyncIterator[Any], caller: Caller) -> Message:
         with (
@@ -129,16 +143,16 @@ class Gate:
             return response
 
     async def _taken(self, method: Method, request: Message, caller: Caller) -> Message:
-        lift_request(request)
+        taken_in(request)
         if method.service != WORKER_SERVICE:  # A worker's files are those of each run's user.
             await self._check_files(request, caller)
         return request
 
 
-def _shown(method: Method, response: Message) -> Message:
-    if method.service != WORKER_SERVICE:  # Workers read payloads.
-        add_views(response)
-    return response
+def _with_room(caller: Caller, header: str) -> Caller:
+    if not re.fullmatch("[0-9]{1,12}", header):
+        raise refusal("INVALID_FIELD", "must be a number of bytes", ROOM_HEADER)
+    return replace(caller, max_message_bytes=min(int(header), MAX_RESPONSE_BYTES))
 
 
 def _key(start: Any, caller: Caller) -> tuple[str, str, str] | None:

@@ -11,10 +11,12 @@ from runtree_service.api.gate import needs
 from runtree_service.api.sizes import MAX_MESSAGE_BYTES
 from runtree_service.domain.commands.access import READ, Caller
 from runtree_service.domain.rules import checks
+from runtree_service.domain.tree import large
 from runtree_service.domain.tree.tree import not_found
 from runtree_service.engine.reading.reader import Readers
 from runtree_service.lanes import Threads
-from runtree_service.store.log import Log
+from runtree_service.store.blobs.holds import Whose
+from runtree_service.store.store import Store
 
 EventsOf = Callable[[str], Awaitable[list[RunEvent]]]
 Recall = Callable[[EventsOf, str, int], Coroutine[Any, Any, GetModelCallResponse]]
@@ -23,9 +25,9 @@ Recall = Callable[[EventsOf, str, int], Coroutine[Any, Any, GetModelCallResponse
 class ModelCallService:
     """`recall` rebuilds a call from trees' events. That is heavy, so it has a thread, one at a time."""
 
-    def __init__(self, readers: Readers, log: Log, recall: Recall) -> None:
+    def __init__(self, readers: Readers, store: Store, recall: Recall) -> None:
         self._readers = readers
-        self._log = log
+        self._log, self._blobs = store.log, store.blobs
         self._recall = recall
         self._thread = Threads(1, "recall")
 
@@ -46,4 +48,11 @@ class ModelCallService:
             entries = self._log.read(tree_id)
         if not entries:
             raise not_found(tree_id)
-        return [entry.message for entry in entries]
+        events: list[RunEvent] = [entry.message for entry in entries]
+        for event in events:
+            for slot in large.left_out(event):
+                # A step's value counts only as a model's reply, which has to fit the response.
+                if not event.HasField("step_finished") or slot.blob.size <= MAX_MESSAGE_BYTES:
+                    whose = Whose(events[0].spawned.tenant, slot.blob.user)
+                    slot.fill(self._blobs.read(whose, slot.blob.file_id))
+        return events

@@ -41,7 +41,7 @@ def _fit(response: SpawnChildrenResponse | PollChildrenResponse) -> None:
     for result in sorted(results, key=lambda result: -result.ByteSize()) if excess > 0 else ():
         before = result.ByteSize()
         result.final_text, result.truncated = "", True
-        for field in ("structured", "structured_payload", "state", "state_payload"):
+        for field in ("final_text_blob", "structured", "structured_payload", "state", "state_payload"):
             result.ClearField(field)
         if result.HasField("error"):
             result.error.message, result.error.traceback = result.error.message[:200], ""

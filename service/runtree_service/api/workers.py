@@ -11,10 +11,10 @@ from runtree.errors import NotFound, WrongState, refusal
 from runtree.runs import PROTOCOL
 from runtree.v1 import worker_service_pb2 as rpc
 from runtree.v1.store_pb2 import Command, CommandReply
-from runtree.values.structs import lift_request
 from runtree_service import schemas
 from runtree_service.api.files import FileService
 from runtree_service.api.gate import needs
+from runtree_service.api.large_values import taken_in
 from runtree_service.api.sizes import MAX_MESSAGE_BYTES, cut_error
 from runtree_service.domain.commands import claims
 from runtree_service.domain.commands.access import WORK, Caller
@@ -116,7 +116,7 @@ class WorkerService:
             whole = rpc.ActRequest.FromString(b"".join(request.parts))
         except DecodeError:
             raise refusal("INVALID_FIELD", "do not make up an ActRequest", "parts") from None
-        return rpc.ActInPartsResponse(response=await self.act(lift_request(whole), caller))
+        return rpc.ActInPartsResponse(response=await self.act(taken_in(whole), caller))
 
     @needs(WORK)
     async def hold_limit(

@@ -108,7 +108,7 @@ def event_line(event: RunEvent) -> str:
     if kind == "spawned":
         detail = f"{event.spawned.spec.agent}: {event.spawned.spec.prompt}"
     elif kind == "state_changed":
-        detail = event.state_changed_payload.json
+        detail = event.state_changed_payload.json or event.state_changed_payload.blob.beginning
     elif kind == "announced":
         detail = _announcement(event.announced)
     elif kind == "question_asked":

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 
 from runtree.errors import from_proto
-from runtree.runs import ENDED, TITLE_CHARS
+from runtree.runs import ENDED, title_of
 from runtree.v1.action_pb2 import Outcome
 from runtree.v1.event_pb2 import RunEnd
 from runtree.v1.run_pb2 import ChildStatus, RunResult, RunStatus
@@ -55,6 +55,8 @@ def _result(run: Run, status: RunStatus.ValueType, end: RunEnd, now: int) -> Run
     # Most runs have few of the rest, and even an empty field takes time to set.
     if run.clock_started_at is not None:
         view.wall_ms = max(now - run.clock_started_at, 0) // 1000
+    if end.HasField("final_text_blob"):
+        view.final_text_blob.CopyFrom(end.final_text_blob)
     if end.HasField("structured_payload"):
         view.structured_payload.CopyFrom(end.structured_payload)
     if end.HasField("error"):
@@ -81,7 +83,7 @@ def summary(run: Run) -> Summary:
         run_id=run.id,
         parent_run_id=run.parent.id if run.parent else "",
         agent=terms.spec.agent,
-        title=terms.spec.prompt[:TITLE_CHARS],
+        title=title_of(terms.spec),
         status=run.status,
         stop_reason=run.result.stop_reason if run.result else "",
         mode=terms.mode,

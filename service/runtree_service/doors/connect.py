@@ -22,11 +22,12 @@ from starlette.responses import JSONResponse
 
 from runtree.client.connection import HEARTBEAT, OPENED
 from runtree.errors import RuntreeError
+from runtree.runs import MAX_REQUEST_BYTES
 from runtree_service.api.gate import UPLOAD, WORKER_SERVICE, Gate, Method
 from runtree_service.domain.commands.access import Caller
 from runtree_service.doors.heartbeats import Heartbeats
 from runtree_service.doors.http.gateway import HTTP_STATUSES
-from runtree_service.doors.http.parsing import MAX_BODY_BYTES, Parser
+from runtree_service.doors.http.parsing import Parser
 from runtree_service.doors.protojson import to_protobuf_json
 from runtree_service.doors.statuses import to_headers, to_status
 from runtree_service.settings import Settings
@@ -70,7 +71,7 @@ class _Door:
             service=None,
             endpoints=lambda _: {path: self._endpoint(method) for path, method in self._methods.items()},
             interceptors=[self],
-            read_max_bytes=MAX_BODY_BYTES,
+            read_max_bytes=MAX_REQUEST_BYTES,
             codecs=[
                 _Codec("json", lambda m: to_protobuf_json(m).encode()),
                 _Codec("proto", lambda m: m.SerializeToString()),

@@ -17,7 +17,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from runtree.client.connection import HEARTBEAT, OPENED
 from runtree.errors import RuntreeError, SetupError, refusal
-from runtree.runs import MAX_ACTION_BYTES
+from runtree.runs import MAX_ACTION_BYTES, MAX_REQUEST_BYTES
 from runtree.values.files import MAX_BYTES as MAX_FILE_BYTES
 from runtree_service import files
 from runtree_service.api.auth import MAX_HEADER_BYTES
@@ -42,6 +42,7 @@ OPTIONS = [
     ("grpc.server.max_pending_requests", 20_000),
     ("grpc.server.max_pending_requests_hard_limit", 30_000),
     ("grpc.server_max_unrequested_time_in_server", 3600),  # And those that have waited for 30 s.
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     ("grpc.max_metadata_size", MAX_HEADER_BYTES),
     ("grpc.absolute_max_metadata_size", MAX_HEADER_BYTES),  # Between the two, it refuses calls at random.
 ]

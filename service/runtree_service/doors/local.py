@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from runtree.client.connection import trace_headers
 from runtree.errors import Unavailable, WrongState
+from runtree.runs import MAX_RESPONSE_BYTES
 from runtree_service.api.gate import UPLOAD, Gate
 from runtree_service.domain.commands.access import Caller
 from runtree_service.doors.interruptions import Interruptions
@@ -53,7 +54,7 @@ class LocalConnection:
     """Stands in for a client's `Connection`, and tries again as that does."""
 
     def __init__(self, door: LocalDoor, caller: Caller) -> None:
-        self._door, self._caller = door, caller
+        self._door, self._caller = door, replace(caller, max_message_bytes=MAX_RESPONSE_BYTES)
 
     async def close(self) -> None:
         """It holds nothing."""

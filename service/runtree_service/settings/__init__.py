@@ -90,7 +90,7 @@ class Settings(BaseSettings, Limits, Capacity):
     max_image_edge: int = Field(default=1568, ge=16, le=8000)
     """In pixels. A tool's image with a longer side is scaled down."""
     max_result_images: int = Field(default=10, ge=0)
-    """Images in one tool result, which share `max_result_bytes`. The rest are left out."""
+    """Images in one tool result, which share 1 MiB. The rest are left out."""
     max_request_images: int = Field(default=80, ge=1)
     """A transcript with more images is summarised."""
     max_request_image_bytes: int = Field(default=16 * 2**20, ge=1)

@@ -13,6 +13,7 @@ from runtree.v1.run_pb2 import RunResult, RunSpec
 from runtree.v1.run_service_pb2 import GetRunResponse
 from runtree_service.domain import views
 from runtree_service.domain.lifecycle.continuing import with_input
+from runtree_service.domain.tree import large
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree, not_found
 from runtree_service.store import borrowed
@@ -92,7 +93,7 @@ def result(db: Database, row: RunRow) -> RunResult | None:
     if row.last_sequence:
         event = _event(db, row, row.last_sequence)
         end: RunEnd = getattr(event, str(event.WhichOneof("kind")))
-        whole.final_text = end.final_text
+        large.copy_text(end, whole, "final_text")
         if end.HasField("structured_payload"):
             whole.structured_payload.CopyFrom(end.structured_payload)
     return whole

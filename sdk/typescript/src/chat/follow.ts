@@ -29,7 +29,8 @@ async function* read(
   let coming: Question[] = [];
   const isComing = ({ questionId }: Question) => !reply.questions.has(questionId);
   yield* reply.chunks.splice(0);
-  for await (const event of client.handle(reply.runId).events({ afterSequence: reply.sequence, signal })) {
+  const options = { afterSequence: reply.sequence, includeValues: true, signal };
+  for await (const event of client.handle(reply.runId).events(options)) {
     reply.add(event);
     if (event.kind.case === "questionAsked" && !(coming = coming.filter(isComing)).length) {
       // The event may be old, and its question long answered.

@@ -44,7 +44,7 @@ async function promptOf(client: Client, runId: string, signal?: AbortSignal): Pr
 
 async function replyOf(client: Client, runId: string, signal?: AbortSignal): Promise<UIMessage> {
   const reply = new Reply(runId);
-  for await (const event of client.handle(runId).events({ signal })) reply.add(event);
+  for await (const event of client.handle(runId).events({ includeValues: true, signal })) reply.add(event);
   // A turn that failed is history like any other, and has its error in its metadata.
   const stream = streamOf(reply.chunks.filter(({ type }) => type !== "error"));
   let latest: UIMessage | undefined;

@@ -61,9 +61,7 @@ class ModelCaller:
         event = history.to_event(response, turn)
         event.cut_by = cut_by or ("error" if response.finish_reason == "content_filter" else "")
         try:  # Its text stands in the event twice, and the event has to fit a gRPC message.
-            checks.size(
-                len(event.message), self._execution.rules.limits.max_result_bytes, "the model's reply"
-            )
+            checks.size(len(event.message), self._execution.rules.limits.max_turn_bytes, "the model's reply")
         except RuntreeError as error:
             account.close(error.to_proto())
             raise

@@ -13,6 +13,7 @@ from runtree.v1.run_pb2 import Estimate
 from runtree.v1.run_service_pb2 import PollChildrenRequest
 from runtree_service import schemas
 from runtree_service.agents.model import history
+from runtree_service.agents.model.at_hand import with_values
 from runtree_service.agents.model.replies import MIN_ROOM, ReplyLimits, ToolResult, tell
 from runtree_service.agents.tools.tool import ToolError
 from runtree_service.domain import views
@@ -145,11 +146,11 @@ class Delegation:
             estimate = {f.name: getattr(response.estimate, f.name) for f in Estimate.DESCRIPTOR.fields}
             return ToolResult(json.dumps({"dry_run": True, "estimate": estimate, "refused": entries}))
         if mode == "inline":  # Their conversations are in the window too.
-            added = sum(history.size(history.own(e, room.each)) for e in entries if isinstance(e, Run))
+            added = await with_values(execution, _size_of_turns, entries, room.each)
             room = ReplyLimits(room.each, max(room.total - added // 2, MIN_ROOM))
         elif mode != "wait":
             entries = [e if isinstance(e, str) else _as_started(e) for e in entries]
-        return tell(entries, room, arguments.get("result") == "object")
+        return await self._tell(entries, room, arguments.get("result") == "object")
 
     async def poll_agents(self, call_id: str, arguments: dict[str, Any], room: ReplyLimits) -> ToolResult:
         run_ids = arguments.get("run_ids") or [child.id for child in self.unseen()]
@@ -157,7 +158,9 @@ class Delegation:
             return ToolResult("You have been shown the answers of all your children.")
         request = poll_request(run_ids, arguments.get("timeout_seconds"), arguments.get("return_when", "all"))
         children = await self._poll(call_id, request)
-        return tell(children, room, arguments.get("result") == "object", int(arguments.get("offset", 0)))
+        return await self._tell(
+            children, room, arguments.get("result") == "object", int(arguments.get("offset", 0))
+        )
 
     async def cancel_agents(self, call_id: str, arguments: dict[str, Any], room: ReplyLimits) -> ToolResult:
         decide = self._execution.decide
@@ -165,7 +168,7 @@ class Delegation:
         for child in children:
             self._execution.live.decide(lifecycle.cancel, child)
         await self._execution.until(lambda: all(child.ended for child in children))
-        return tell(children, room)
+        return await self._tell(children, room)
 
     async def message_agent(self, call_id: str, arguments: dict[str, Any], room: ReplyLimits) -> ToolResult:
         topic, interrupt, live = (
@@ -189,6 +192,11 @@ class Delegation:
         attached = (child for child in self._run.children if not child.detached and child.id not in shown)
         return [child for child in attached if not only_owed or self._outlasted_its_spawn(child)]
 
+    async def _tell(
+        self, entries: Sequence[Run | str], room: ReplyLimits, as_object: bool = False, offset: int = 0
+    ) -> ToolResult:
+        return await with_values(self._execution, tell, entries, room, as_object, offset)
+
     def _outlasted_its_spawn(self, child: Run) -> bool:
         answer = self._calls[child.terms.parent_call].answer
         return answer is not None and (not child.ended or child.last_sequence > answer.sequence)
@@ -199,7 +207,7 @@ class Delegation:
             self._execution.decide(polling.cut_short)
 
     async def collect(self, label: str, children: Sequence[Run], room: ReplyLimits) -> ToolResult:
-        return tell(
+        return await self._tell(
             await self._poll(label, poll_request([child.id for child in children], None, "all")), room
         )
 
@@ -211,6 +219,10 @@ class Delegation:
         await self._wait_for(call)
         assert call.answer
         return [self._run.child(child.child_run_id) for child in call.answer.polled.children]
+
+
+def _size_of_turns(entries: Sequence[Run | str], reply_bytes: int) -> int:
+    return sum(history.size(history.own(each, reply_bytes)) for each in entries if isinstance(each, Run))
 
 
 def _as_started(child: Run) -> Run:

@@ -11,6 +11,7 @@ from runtree.v1.event_pb2 import RUNNER_MODEL, ModelResponded, ToolCall, ToolFin
 from runtree.v1.run_pb2 import SPAWN_MODE_INLINE
 from runtree.values import from_payload
 from runtree_service.agents.model import images
+from runtree_service.agents.model.at_hand import whole
 from runtree_service.agents.model.replies import cut
 from runtree_service.domain import views
 from runtree_service.domain.calls.calls import Calls
@@ -83,7 +84,7 @@ def own(run: Run, reply_bytes: int) -> list[m.ModelMessage]:
 def prompt(run: Run) -> m.ModelMessage:
     if not run[Transcript].withheld_after:
         return said(WITHHELD)
-    spec = run.terms.spec
+    spec = whole(run.terms.spec)
     given = from_payload(spec.params_payload)
     params = json.dumps(given, ensure_ascii=False) if given else ""
     return said("\n\n".join(filter(None, [spec.prompt, params and f"Parameters: {params}"])) or "Begin.")
@@ -180,7 +181,7 @@ def _last_words(run: Run, reply_bytes: int) -> str:
         return ""
     if run.terms.runner != RUNNER_MODEL:
         return _code_reply(run, reply_bytes)
-    text = run.result.final_text
+    text = whole(run.result).final_text
     is_new = text and all(text != event.model_responded.text for event in run[Transcript].events)
     return f"{cut(text, reply_bytes)}\n[stopped here]" if is_new else ""
 
@@ -189,9 +190,9 @@ def _code_reply(run: Run, reply_bytes: int) -> str:
     """No token limit holds back code, so the replies of its batch share the room of one."""
     assert run.result
     batch = len(family.batch_of(run).announced.children) if run.parent else 1
-    whole = views.reply(run.result) or "Done."
-    kept = cut(whole, reply_bytes // batch)
-    return whole if kept == whole else f"{kept}\n[cut at character {len(kept)} of {len(whole)}]"
+    text = views.reply(whole(run.result)) or "Done."
+    kept = cut(text, reply_bytes // batch)
+    return text if kept == text else f"{kept}\n[cut at character {len(kept)} of {len(text)}]"
 
 
 def _turn(run: Run, event: ModelResponded, results: dict[str, ToolFinished]) -> list[m.ModelMessage]:

@@ -35,7 +35,7 @@ def fit(files: Sequence[bytes], settings: Settings) -> tuple[list[Image], str]:
     for number, file in enumerate(kept, 1):
         try:
             image, (width, height) = _fitted(
-                file, settings.max_image_edge, settings.max_result_bytes // len(kept)
+                file, settings.max_image_edge, settings.max_turn_bytes // len(kept)
             )
         except Exception as error:  # On a damaged file, Pillow raises whatever comes.
             why = UNREADABLE if isinstance(error, PIL.UnidentifiedImageError) else error
@@ -69,7 +69,7 @@ def _fitted(file: bytes, edge: int, room: int) -> tuple[Image, tuple[int, int]]:
             if saved.tell() <= room:
                 return _image(saved.getvalue(), kind, flat), before
         edge = max(picture.size) * 2 // 3
-    raise ValueError("it does not fit in max_result_bytes")
+    raise ValueError("it does not fit in a tool's result")
 
 
 def _image(file: bytes, kind: str, picture: PIL.Image.Image) -> Image:

@@ -9,7 +9,7 @@ from functools import partial
 
 from pydantic_ai.messages import ModelMessage, ModelRequest, SystemPromptPart
 
-from runtree.errors import InvalidRequest, RuntreeError, Unavailable, refusal
+from runtree.errors import InvalidRequest, RuntreeError, refusal
 from runtree.v1.event_pb2 import ModelInput, ModelResponded, Prompted, Summarized, ToolCall
 from runtree.v1.run_pb2 import Error
 from runtree.v1.run_service_pb2 import FinishRunRequest
@@ -17,6 +17,7 @@ from runtree.values import from_payload, to_payload
 from runtree_service import schemas
 from runtree_service.agents.markdown import ModelAgent
 from runtree_service.agents.model import clients, history, images, inputs, structured
+from runtree_service.agents.model.at_hand import having, whole
 from runtree_service.agents.model.batches import Pace
 from runtree_service.agents.model.caller import ModelCaller
 from runtree_service.agents.model.choices import Choices
@@ -36,6 +37,7 @@ from runtree_service.domain.lifecycle import attempts, lifecycle
 from runtree_service.domain.talk import mailbox, transcript
 from runtree_service.domain.talk.transcript import Transcript
 from runtree_service.engine.running.execution import Execution
+from runtree_service.engine.values import through_outages
 from runtree_service.settings import Settings
 
 MAX_REPAIRS = 2
@@ -75,7 +77,8 @@ class Runtime:
         toolbox = Toolbox(execution, self._tools, self._settings)
         own, tree = choices[0], execution.live.tree
         window = Window(own.provider.id, own.facts, self._windows, lambda: tree.now)
-        await Loop(agent, execution, caller, window, toolbox, self._settings).run(self._memory)
+        loop = Loop(agent, execution, caller, window, toolbox, self._settings)
+        await having(execution, partial(loop.run, self._memory))
 
 
 class Loop:
@@ -104,17 +107,14 @@ class Loop:
 
     async def run(self, memory: Memory) -> None:
         execution = self._execution
-        while True:
-            try:
-                self._earlier_turns = await memory.before(
-                    execution.live.tree,
-                    self._run,
-                    lambda run_id, view: execution.readers.of(run_id).read(view),
-                    self._reply_bytes,
-                )
-                break
-            except Unavailable:  # An outage costs only time.
-                await asyncio.sleep(0.2)
+        self._earlier_turns = await through_outages(
+            lambda: memory.before(
+                execution.live.tree,
+                self._run,
+                lambda run_id, view: execution.readers.of(run_id).read(view),
+                self._reply_bytes,
+            )
+        )
         while not self._run.done:
             await self._move()
 
@@ -177,7 +177,7 @@ class Loop:
         prompt = Prompted(closing=closing)
         unseen = self._toolbox.delegation.unseen(only_owed=True)
         if mailbox.unread(self._run):  # It earns another turn, even past the last.
-            prompt.MergeFrom(mailbox.for_model(self._run, self._reply_bytes))
+            prompt.MergeFrom(mailbox.for_model(self._run, self._reply_bytes, whole))
         elif may_go_on and unseen:
             result = await self._toolbox.delegation.collect(f"after turn {turn}", unseen, self._room(last, 1))
             news = "have ended" if all(child.ended for child in unseen) else "have not all ended"
@@ -229,7 +229,7 @@ class Loop:
         if self._run.is_forked:
             execution.decide(messages.copy_the_rest)
         if mailbox.unread(self._run):
-            execution.decide(transcript.add, prompted=mailbox.for_model(self._run, self._reply_bytes))
+            execution.decide(transcript.add, prompted=mailbox.for_model(self._run, self._reply_bytes, whole))
         request = self._request(closing)
         is_full = history.tokens(request.messages) > FULL * self._window.tokens
         if mailbox.is_interrupted(self._run) or (is_full and await self._shorten(must=False)):
@@ -307,7 +307,7 @@ class Loop:
 
     def _room(self, last: ModelResponded, calls: int) -> ReplyLimits:
         """A turn's results take at most half of what is left, so that even dense text fits."""
-        window, limit = self._window.tokens, self._settings.max_result_bytes
+        window, limit = self._window.tokens, self._settings.max_turn_bytes
         used = last.input_tokens or history.size(self._request(False).messages) // BYTES_PER_TOKEN
         used += (len(last.text) + sum(len(call.arguments) for call in last.tool_calls)) // BYTES_PER_TOKEN
         left = window - used - min(self._caller.facts.max_output_tokens, window // 4)

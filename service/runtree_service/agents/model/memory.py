@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from contextvars import Context, copy_context
 from functools import partial
 
 from pydantic_ai.messages import ModelMessage
@@ -31,7 +32,7 @@ class Memory:
         last = run_id = history.head(run)[Turn].continues
         turns = []
         while run_id and (run_id, reply_bytes) not in self._through:
-            view = partial(_turn, run_id, reply_bytes)
+            view = partial(_turn, copy_context(), run_id, reply_bytes)
             try:
                 messages, run_id = view(tree) if run_id in tree.runs else await read(run_id, view)
             except NotFound:  # It was pruned.
@@ -46,7 +47,8 @@ class Memory:
         return whole
 
 
-def _turn(run_id: str, reply_bytes: int, tree: Tree) -> Said:
+def _turn(at_hand: Context, run_id: str, reply_bytes: int, tree: Tree) -> Said:
     """Its messages, and the turn before it unless a summary stands for that."""
     run = tree.run(run_id)
-    return history.since_summary(run, reply_bytes), "" if run[Transcript].summary else run[Turn].continues
+    messages = at_hand.run(history.since_summary, run, reply_bytes)  # Another task may call this.
+    return messages, "" if run[Transcript].summary else run[Turn].continues

@@ -12,6 +12,7 @@ from runtree.v1.event_pb2 import ToolCall
 from runtree.v1.talk_pb2 import QUESTION_KIND_ASK, QUESTION_KIND_TOOL, VERDICT_APPROVED, Answer
 from runtree.values import from_payload, to_payload
 from runtree_service import schemas
+from runtree_service.agents.model.at_hand import whole, with_values
 from runtree_service.agents.tools import defaults
 from runtree_service.agents.tools.tool import Tool, ToolError
 from runtree_service.domain.questions import approvals, questions
@@ -81,7 +82,7 @@ class People:
                 approvals.request, call, shown, schema, other_user, may_have_run, execution.rules
             )
         answer = await self._approval(asked, "the call was not made")
-        approved, notes = approvals.approved_arguments(asked), []
+        approved, notes = approvals.approved_arguments(asked.question, answer), []
         if approved != from_payload(asked.question.arguments_payload):
             notes.append(f"[Approved with other arguments: {json.dumps(approved, ensure_ascii=False)}]\n")
         if answer.comment:
@@ -96,7 +97,7 @@ class People:
         assert asked.answer is not None
         if asked.answer.verdict != VERDICT_APPROVED:
             raise ToolError(f"{otherwise}: {refusal_in_words(asked.answer)}")
-        return asked.answer
+        return await with_values(self._execution, whole, asked.answer)
 
 
 async def _as_shown(tool: Tool, asked: Asked, approved: dict[str, Any]) -> dict[str, Any]:
@@ -104,8 +105,8 @@ async def _as_shown(tool: Tool, asked: Asked, approved: dict[str, Any]) -> dict[
     if (today := await tool.with_defaults(approved)) == approved:
         return approved
     stated = defaults.stated(from_payload(asked.question.schema_payload) or {})
-    whole = approved | {name: stated[name] for name in today if name in stated and name not in approved}
+    shown = approved | {name: stated[name] for name in today if name in stated and name not in approved}
     is_edited = asked.answer is not None and asked.answer.HasField("value_payload")
-    if not is_edited and await tool.with_defaults(whole) != whole:
+    if not is_edited and await tool.with_defaults(shown) != shown:
         raise ToolError("the call was not made: the tool now has defaults that its approver was not shown")
-    return whole
+    return shown

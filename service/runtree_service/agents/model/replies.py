@@ -11,6 +11,7 @@ from runtree.agents.results import STATUSES
 from runtree.v1.event_pb2 import Image
 from runtree.v1.run_pb2 import RUN_STATUS_COMPLETED, RunResult
 from runtree.values import from_payload
+from runtree_service.agents.model import at_hand
 from runtree_service.domain import views
 from runtree_service.domain.tree.run import Run
 
@@ -40,6 +41,7 @@ def tell(
     entries: Sequence[Run | str], room: ReplyLimits, as_object: bool = False, offset: int = 0
 ) -> ToolResult:
     """Each entry is a child, or why its position was refused."""
+    at_hand.require(entry.result for entry in entries if isinstance(entry, Run) and entry.result)
     overhead = OBJECT_OVERHEAD if as_object else TEXT_OVERHEAD
     texts = [_body(entry, as_object, offset) for entry in entries]
     count = len(entries)
@@ -78,14 +80,15 @@ def _fair_share(sizes: list[int], total: int, overhead: int) -> int:
 def _body(entry: Run | str, as_object: bool, offset: int) -> str:
     if isinstance(entry, str) or entry.result is None:
         return entry if isinstance(entry, str) else ""
+    result = at_hand.whole(entry.result)
     if not as_object:
-        return views.reply(entry.result)[offset:]
-    data = views.reply(entry.result)[offset:] if offset else _fields(entry.result)
+        return views.reply(result)[offset:]
+    data = views.reply(result)[offset:] if offset else _fields(result)
     return json.dumps(data, ensure_ascii=False)
 
 
 def _page(result: RunResult, limit: int, offset: int) -> tuple[str, str]:
-    whole = views.reply(result)
+    whole = views.reply(at_hand.whole(result))
     page = cut(whole[offset:], limit)
     end = offset + len(page)
     if end >= len(whole):
@@ -121,7 +124,9 @@ def _as_object(entry: Run | str, limit: int, offset: int) -> str:
     if (escaped := _bytes(json.dumps(page, ensure_ascii=False))) > limit:
         page, note = _page(entry.result, limit * _bytes(page) // escaped, offset)
     fields = {
-        name: value for name, value in _fields(entry.result).items() if name not in ("structured", "state")
+        name: value
+        for name, value in _fields(at_hand.whole(entry.result)).items()
+        if name not in ("structured", "state")
     }
     note = note or "structured is written out in final_text, and state is left out"
     return json.dumps(fields | {"final_text": page, "cut": note}, ensure_ascii=False)

@@ -20,6 +20,7 @@ from runtree.v1.event_pb2 import ToolCall, ToolFinished
 from runtree.values import from_payload, to_payload
 from runtree_service import schemas
 from runtree_service.agents.model import delegation, images
+from runtree_service.agents.model.at_hand import whole, with_values
 from runtree_service.agents.model.history import storable
 from runtree_service.agents.model.people import ASK_USER, People
 from runtree_service.agents.model.replies import ReplyLimits, ToolResult, cut
@@ -134,7 +135,7 @@ class Toolbox:
             if call.name == ASK_TOOL:
                 return ToolResult(_fitted(await self._people.ask(call, arguments), room.each))
             if call.name == UPDATE_STATE.name:
-                return self._update_state(arguments["state"], room)
+                return await with_values(self._execution, self._update_state, arguments["state"], room)
             result: ToolResult = await getattr(self.delegation, call.name)(call.id, arguments, room)
             return result
         output, limit = await self._attempt(tool, call, arguments), min(room.each, room.total)
@@ -199,7 +200,7 @@ class Toolbox:
     def _update_state(self, changes: dict[str, Any], room: ReplyLimits) -> ToolResult:
         execution = self._execution
         current = execution.run[state.State].value
-        changed = to_payload((from_payload(current) if current else {}) | changes, "state")
+        changed = to_payload((from_payload(whole(current)) if current else {}) | changes, "state")
         execution.decide(state.replace, changed, execution.rules)
         return ToolResult(_fitted(json.dumps(from_payload(changed), ensure_ascii=False), room.each))
 

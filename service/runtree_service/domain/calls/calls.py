@@ -86,8 +86,8 @@ def request_steps(
 def settle_step(tree: Tree, run: Run, action: Action, rules: Rules) -> None:
     step = action.step
     try:
-        size = len(step.value) + len(step.exception)
-        checks.size(size, rules.limits.max_result_bytes, f"the value of step {step.name!r}")
+        checks.size(len(step.value), rules.limits.max_result_bytes, f"the value of step {step.name!r}")
+        checks.size(len(step.exception), rules.limits.max_turn_bytes, f"the value of step {step.name!r}")
     except RuntreeError as error:
         step = ev.StepFinished(name=step.name, error=Error(reason=error.reason, message=str(error)))
     tree.record(run, **identity(action), step_finished=step)

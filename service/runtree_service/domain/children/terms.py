@@ -111,13 +111,14 @@ def _check_policy(spec: RunSpec, policy: SpawnPolicy) -> None:
 def _check_content(spec: RunSpec, agent: Profile, rules: Rules) -> None:
     limits = rules.limits
     checks.size(len(spec.prompt.encode()), limits.max_prompt_bytes, "spec.prompt")
-    if spec.HasField("params_payload") or agent.input_schema:
+    # A fork, or a run that continues, may have large params that were checked when they came.
+    if (spec.HasField("params_payload") or agent.input_schema) and not spec.params_payload.HasField("blob"):
         params = checks.mapping(spec.params_payload, limits.max_params_bytes, "spec.params")
         if agent.input_schema:
             schemas.validate(params, agent.input_schema, "spec.params")
     if spec.HasField("output_schema_payload"):
         field = "spec.output_schema"
-        schemas.check(checks.mapping(spec.output_schema_payload, limits.max_params_bytes, field), field)
+        schemas.check(checks.mapping(spec.output_schema_payload, limits.max_schema_bytes, field), field)
     elif agent.output_schema:
         spec.output_schema_payload.CopyFrom(to_payload(agent.output_schema, "output_schema"))
 

@@ -23,6 +23,7 @@ class Caller:
     scopes: frozenset[str]
     traceparent: str = ""
     authenticated: bool = True
+    max_message_bytes: int = 0  # If it takes larger responses than gRPC's clients do by default.
 
     @property
     def only_user(self) -> str | None:

@@ -6,7 +6,7 @@ from runtree.v1 import talk_pb2 as pb
 from runtree.v1.event_pb2 import RunEvent
 from runtree.v1.run_pb2 import Error
 from runtree.v1.run_service_pb2 import AnswerQuestionRequest
-from runtree.values import canonical, from_payload
+from runtree.values import from_payload
 from runtree_service import schemas
 from runtree_service.domain.budgets import top_ups, usage
 from runtree_service.domain.children import holds
@@ -16,6 +16,7 @@ from runtree_service.domain.questions import questions
 from runtree_service.domain.questions.questions import Asked
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import Rules
+from runtree_service.domain.tree import large
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Apply, Tree, micros
 
@@ -68,13 +69,15 @@ def _given(question: pb.Question, request: AnswerQuestionRequest, user: str, rul
         raise refusal("INVALID_FIELD", "say whether you approve", "approve")
     if not approves(request):
         return pb.Answer(verdict=pb.VERDICT_REFUSED, comment=request.comment, user=user)
-    data = checks.data(payload, rules.limits.max_params_bytes, "value")
+    data = checks.data(
+        payload, rules.limits.max_params_bytes if is_ask else rules.limits.max_schema_bytes, "value"
+    )
     value = payload if payload.json and (is_ask or data is not None) else None
     return pb.Answer(verdict=pb.VERDICT_APPROVED, value_payload=value, comment=request.comment, user=user)
 
 
-def _gist(answer: pb.Answer) -> tuple[int, str, str]:
-    return answer.verdict, canonical(answer.value_payload), answer.comment
+def _gist(answer: pb.Answer) -> object:
+    return answer.verdict, large.identity(answer.value_payload), answer.comment
 
 
 def _check_value(question: pb.Question, given: pb.Answer) -> None:

@@ -111,7 +111,7 @@ def check_agent(agent: WorkerAgent, tenant: str, rules: Rules) -> None:
     if not rules.allows(tenant, agent.name):
         raise refusal("FORBIDDEN", f"{agent.name!r} is not among the tenant's worker_agents", "agents.name")
     schemas.check(
-        checks.mapping(agent.input_schema_payload, rules.limits.max_params_bytes, "agents.input_schema"),
+        checks.mapping(agent.input_schema_payload, rules.limits.max_schema_bytes, "agents.input_schema"),
         "agents.input_schema",
     )
     if not all(0 <= value < 1e18 for _, value in agent.spawn_policy.ListFields()):

@@ -1,11 +1,10 @@
 """What callers outside the tree ask of a run."""
 
 from runtree.errors import refusal
-from runtree.v1.event_pb2 import RUNNER_EXTERNAL
+from runtree.v1.event_pb2 import RUNNER_EXTERNAL, RunEnd
 from runtree.v1.run_pb2 import RUN_STATUS_COMPLETED, RUN_STATUS_FAILED
 from runtree.v1.run_service_pb2 import FinishRunRequest
 from runtree.v1.store_pb2 import Command, CommandReply
-from runtree.values import canonical
 from runtree_service.domain.calls import calls
 from runtree_service.domain.children import polling
 from runtree_service.domain.children.estimates import History
@@ -18,6 +17,7 @@ from runtree_service.domain.questions import questions
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.talk import mailbox
+from runtree_service.domain.tree import large
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
 
@@ -87,7 +87,9 @@ def _finished_alike(run: Run, request: FinishRunRequest, rules: Rules) -> bool:
     if request.HasField("error"):
         return first.status == RUN_STATUS_FAILED and first.error == lifecycle.agent_error(request.error)
     answered = run.receipt is not None or first.status == RUN_STATUS_COMPLETED
-    if not answered or first.final_text != request.final_text:
+    if not answered or large.identity(first, "final_text") != large.identity(
+        RunEnd(final_text=request.final_text), "final_text"
+    ):
         return False
     checks.data(request.structured_payload, rules.limits.max_result_bytes, "structured")
-    return canonical(first.structured_payload) == canonical(request.structured_payload)
+    return large.identity(first.structured_payload) == large.identity(request.structured_payload)

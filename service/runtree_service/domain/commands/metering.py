@@ -122,8 +122,7 @@ def _record(tree: Tree, run: Run, action: Action, made: Reserved, own: OwnCall |
         return
     requested, sent = ModelRequested(model=made.model, reserved=made.usage, input=own.sent), own.sent
     if sent and (
-        sent.setup_digest in tree.root[Setups].digests
-        or sent.setup.ByteSize() > rules.limits.max_result_bytes
+        sent.setup_digest in tree.root[Setups].digests or sent.setup.ByteSize() > rules.limits.max_turn_bytes
     ):
         requested.input.ClearField("setup")
     tree.record(run, model_requested=requested)

@@ -7,10 +7,10 @@ from runtree.runs import ENDED, ENDS, PATCH
 from runtree.v1 import event_pb2 as ev
 from runtree.v1.run_pb2 import RunResult
 from runtree.v1.talk_pb2 import Message
-from runtree.values import canonical
 from runtree_service.domain.calls.calls import Call, Calls
 from runtree_service.domain.forks.originals import PastCall, PastRun
 from runtree_service.domain.talk.mailbox import Mailbox
+from runtree_service.domain.tree import large
 from runtree_service.domain.tree.run import Run
 
 
@@ -79,14 +79,14 @@ def _is_as_in(past: PastRun, run: Run, call: Call) -> bool:
 def _gist(event: ev.RunEvent) -> object:
     step, answer = event.step_finished, event.question_closed.answer
     return (
-        (step.value, step.error.reason, step.error.message),
-        (answer.verdict, canonical(answer.value_payload)),
+        (large.identity(step, "value"), step.error.reason, step.error.message),
+        (answer.verdict, large.identity(answer.value_payload)),
         (event.refused.reason, bool(event.received.message_sequence)),
     )
 
 
 def _said(message: Message) -> object:
-    return message.text, canonical(message.data_payload)
+    return large.identity(message, "text"), large.identity(message.data_payload)
 
 
 def _ended_children(opened: ev.RunEvent, answer: ev.RunEvent) -> list[str]:
@@ -101,17 +101,16 @@ def _end_of(past: PastRun) -> RunResult:
     for event in past.events():
         if (kind := str(event.WhichOneof("kind"))) in ENDS:
             end: ev.RunEnd = getattr(event, kind)
-            result.status, result.final_text = event.status, end.final_text
-            result.structured_payload.json, result.error.message = (
-                end.structured_payload.json,
-                end.error.message,
-            )
-        result.state_payload.MergeFrom(event.admitted.state_payload)
-        result.state_payload.MergeFrom(event.state_changed_payload)
+            result.status, result.error.message = event.status, end.error.message
+            large.copy_text(end, result, "final_text")
+            result.structured_payload.CopyFrom(end.structured_payload)
+        for state in (event.admitted.state_payload, event.state_changed_payload):
+            if state.ListFields():
+                result.state_payload.CopyFrom(state)
     return result
 
 
 def _end(result: RunResult | None) -> object:
     assert result
-    values = canonical(result.structured_payload), canonical(result.state_payload)
-    return result.status, result.final_text, result.error.message, values
+    values = large.identity(result.structured_payload), large.identity(result.state_payload)
+    return result.status, large.identity(result, "final_text"), result.error.message, values

@@ -15,6 +15,8 @@ from runtree_service.domain.calls import calls
 from runtree_service.domain.children import turns
 from runtree_service.domain.forks import messages, originals, tally
 from runtree_service.domain.forks.originals import PastRun
+from runtree_service.domain.talk.transcript import Transcript
+from runtree_service.domain.tree import large
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
 
@@ -75,13 +77,13 @@ class Matcher:
 
     def _keys(self, spec: RunSpec) -> list[Task]:
         """The same model is preferred, but not needed: changing it may have been the repair."""
-        task = RunSpec(agent=spec.agent, prompt=spec.prompt, conversation=spec.conversation)
-        task.params_payload.json = canonical(spec.params_payload) or "{}"
+        task = RunSpec(agent=spec.agent, conversation=spec.conversation)
         task.output_schema_payload.json = canonical(spec.output_schema_payload) or "{}"
         data = task.SerializeToString(deterministic=True)
         for tree_id in self._tree_ids:
             data = data.replace(tree_id.encode(), b"")
-        digest = hashlib.sha256(data).digest()
+        data += large.gist(spec, "prompt", self._tree_ids)
+        digest = hashlib.sha256(data + large.gist(spec.params_payload, "json", self._tree_ids)).digest()
         return [(digest, spec.model), (digest, None)]
 
 
@@ -124,7 +126,7 @@ def whole_original(tree: Tree, terms: ev.Spawned) -> PastRun | None:
 
 def _has_same_params(tree: Tree, terms: ev.Spawned, past: PastRun) -> bool:
     """To the letter: keys in another order make it the same run, but one that has to be replayed."""
-    now, then = terms.spec.params_payload.json, past.spec.params_payload.json
+    now, then = (str(large.identity(spec.params_payload, exact=True)) for spec in (terms.spec, past.spec))
     for tree_id in (tree.id, *originals.tree_ids(tree.root)):
         now, then = now.replace(tree_id, ""), then.replace(tree_id, "")
     return now == then or not past.key_prefix  # Formats 1 and 2 kept no order.
@@ -183,7 +185,9 @@ def _complete(tree: Tree, run: Run, past: PastRun, event: ev.RunEvent, top: Run)
         add_usage(spent, originals.spent_in(each))
     tally.save(tree, run, spent)
     if run.terms.runner == ev.RUNNER_MODEL:  # A model's stream always ends as its answer.
-        tree.record_text(run, event.completed.final_text)
+        replies = (each for each in reversed(run[Transcript].events) if each.HasField("model_responded"))
+        is_large = event.completed.HasField("final_text_blob")
+        tree.record_text(run, next(replies).model_responded.text if is_large else event.completed.final_text)
     tree.record(run, reused=True, completed=event.completed)
     if run is top and run.parent:
         tree.record(run.parent, child_finished=ChildStatus(child_run_id=run.id, status=run.status))

@@ -26,6 +26,7 @@ from runtree_service.domain.questions.questions import Questions
 from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.talk import mailbox
 from runtree_service.domain.talk.mailbox import Mailbox
+from runtree_service.domain.tree import large
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Apply, Tree, micros
 
@@ -60,7 +61,7 @@ def begin_anew(tree: Tree, attempt: int) -> None:
     params = spec.params_payload if spec.HasField("params_payload") else None
     continued = ev.Continued(
         count=run.segment + 1,
-        input=ev.NewInput(prompt=spec.prompt, params_payload=params),
+        input=ev.NewInput(params_payload=params),
         state_payload=run[State].value,
         unread_sequences=mailbox.unread(run),
         usage=run[Spent].own,
@@ -73,6 +74,7 @@ def begin_anew(tree: Tree, attempt: int) -> None:
         paused=run.paused,
         continues_run_id=run[Turn].continues,
     )
+    large.copy_text(spec, continued.input, "prompt")
     continued.clock_time.FromMicroseconds(run.clock_started_at)
     continued.start_time.FromMicroseconds(run.started_at)
     keys = mailbox.keys_to_keep(run, tree.version + 1)
@@ -83,8 +85,8 @@ def begin_anew(tree: Tree, attempt: int) -> None:
 
 def with_input(spec: RunSpec, given: ev.NewInput) -> RunSpec:
     changed = copy(spec)
-    if given.HasField("prompt"):
-        changed.prompt = given.prompt
+    if given.HasField("prompt") or given.HasField("prompt_blob"):
+        large.copy_text(given, changed, "prompt")
     if given.HasField("params_payload"):
         changed.params_payload.CopyFrom(given.params_payload)
     return changed

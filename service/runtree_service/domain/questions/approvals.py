@@ -42,11 +42,11 @@ def request(
     )
     if may_have_run:
         question.text = f"{MAY_HAVE_RUN} {question.text}"
-    checks.size(question.ByteSize(), rules.limits.max_result_bytes, "arguments")
+    checks.size(question.ByteSize(), rules.limits.max_turn_bytes, "arguments")
     return questions.raise_question(tree, run, question, rules)
 
 
-def approved_arguments(asked: Asked) -> dict[str, Any]:
-    assert asked.answer is not None and asked.answer.verdict == pb.VERDICT_APPROVED
-    edited = asked.answer.HasField("value_payload")
-    return dict(from_payload(asked.answer.value_payload if edited else asked.question.arguments_payload))
+def approved_arguments(question: pb.Question, answer: pb.Answer) -> dict[str, Any]:
+    assert answer.verdict == pb.VERDICT_APPROVED
+    edited = answer.HasField("value_payload")
+    return dict(from_payload(answer.value_payload if edited else question.arguments_payload))

@@ -108,11 +108,11 @@ def ask(tree: Tree, run: Run, /, request: Ask, rules: Rules, tool_call_id: str =
     tree.require_room(rules.limits)
     if not request.text.strip():
         raise refusal("INVALID_FIELD", "a question needs words", "text")
-    checks.size(len(request.text.encode()), rules.limits.max_prompt_bytes, "text")
+    checks.size(len(request.text.encode()), rules.limits.max_text_bytes, "text")
     question = pb.Question(kind=pb.QUESTION_KIND_ASK, text=request.text, tool_call_id=tool_call_id)
     if request.HasField("schema_payload"):
         schemas.check(
-            checks.mapping(request.schema_payload, rules.limits.max_params_bytes, "schema"), "schema"
+            checks.mapping(request.schema_payload, rules.limits.max_schema_bytes, "schema"), "schema"
         )
         question.schema_payload.CopyFrom(request.schema_payload)
     timeout = checks.duration(request.timeout, "timeout") if request.HasField("timeout") else None

@@ -12,13 +12,13 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.json_format import MessageToDict
 
 from runtree.errors import refusal
+from runtree.runs import MAX_VALUE_BYTES
 from runtree.v1.payload_pb2 import Payload
 from runtree.v1.run_pb2 import RunSpec
 from runtree.values import MAX_NESTING, as_doubles, plain
 
 MAX_NAME_BYTES = 256
 MAX_LABEL_BYTES = 1024
-MAX_DATA_BYTES = 256 * 1024
 MAX_SECONDS = 10**9
 
 
@@ -87,7 +87,7 @@ def digest(spec: RunSpec) -> bytes:
         for name, key in (("params", "params"), ("output_schema", "outputSchema")):
             if fields.pop(f"{key}Payload", None):
                 fields[key] = as_doubles(
-                    data(getattr(spec, f"{name}_payload"), MAX_DATA_BYTES, f"spec.{name}")
+                    data(getattr(spec, f"{name}_payload"), MAX_VALUE_BYTES, f"spec.{name}")
                 )
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).digest()
     except ValueError:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from runtree.runs import MAX_VALUE_BYTES
 from runtree.v1.action_pb2 import Reserve, Settle
 from runtree.v1.event_pb2 import Runner
 from runtree.v1.run_pb2 import Budget, SpawnPolicy
@@ -33,6 +34,8 @@ class Limits(BaseModel):
     """Events per tree, besides streamed text. Past it, new work is refused."""
     max_tree_bytes: int = Field(default=1024 * MIB, ge=KIB)
     """Bytes of events per tree. Past it, streamed text is left out. Work may fill as much by itself."""
+    max_tree_large_bytes: int = Field(default=64 * 1024 * MIB, ge=KIB)
+    """Bytes of [large values](../guides/large-values.md) per tree. Past it, new work is refused."""
     max_batch: int = Field(default=1000, ge=1, le=1500)
     """Children in one spawn or poll."""
     max_batch_bytes: int = Field(default=256 * MIB, ge=KIB, le=256 * MIB)
@@ -41,12 +44,12 @@ class Limits(BaseModel):
     """The wall limit of a run that names none. It counts only time at work."""
     max_wall_seconds: float = Field(default=90 * 86_400, gt=0, le=1e9)
     """The longest that any run may live, and so the longest wall limit that it may name."""
-    max_prompt_bytes: int = Field(default=512 * KIB, ge=1, le=MIB)
-    """The largest prompt, or text of a message or question."""
-    max_params_bytes: int = Field(default=256 * KIB, ge=1, le=256 * KIB)
-    """The largest params, state, schema, message data or answer to a question."""
-    max_result_bytes: int = Field(default=MIB, ge=1, le=MIB)
-    """The largest answer, step value or tool result."""
+    max_prompt_bytes: int = Field(default=MAX_VALUE_BYTES, ge=1, le=MAX_VALUE_BYTES)
+    """The largest prompt or text of a message. A question's text may have 512 KiB of it."""
+    max_params_bytes: int = Field(default=MAX_VALUE_BYTES, ge=1, le=MAX_VALUE_BYTES)
+    """The largest params, state, message data or answer to a question. A schema may have 256 KiB of it."""
+    max_result_bytes: int = Field(default=MAX_VALUE_BYTES, ge=1, le=MAX_VALUE_BYTES)
+    """The largest answer or step value. A tool's result and a model's reply may have 1 MiB of it."""
     max_unread_messages: int = Field(default=1000, ge=1)
     """Messages that wait in one run's mailbox."""
     question_timeout_seconds: float = Field(default=7 * 86_400, gt=0, le=1e9)
@@ -57,6 +60,20 @@ class Limits(BaseModel):
     """A run fails at this many crash recoveries without progress."""
     idempotency_ttl_seconds: float = Field(default=86_400, gt=0, le=1e9)
     """How long a key is kept, unless its start says otherwise. Its run keeps it alive."""
+
+    # What follows is for people, models and the rules to read, so it stays in its event.
+
+    @property
+    def max_text_bytes(self) -> int:
+        return min(self.max_prompt_bytes, 512 * KIB)
+
+    @property
+    def max_schema_bytes(self) -> int:
+        return min(self.max_params_bytes, 256 * KIB)
+
+    @property
+    def max_turn_bytes(self) -> int:
+        return min(self.max_result_bytes, MIB)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from runtree.v1.event_pb2 import Spawned
 from runtree.v1.store_pb2 import ScheduleCursor, ScheduleDefined, ScheduleEvent, SlotsQueued
 from runtree_service.domain.children import terms
 from runtree_service.domain.rules import checks
-from runtree_service.domain.rules.rules import Rules
+from runtree_service.domain.rules.rules import MIB, Rules
 from runtree_service.domain.streams import cron
 from runtree_service.domain.tree.tree import micros
 
@@ -151,6 +151,7 @@ def checked(asked: pb.Schedule, tenant: str, user: str, rules: Rules, now: int) 
     del schedule.next_fire_times[:]
     if next(cron.times_after(schedule.cron, schedule.time_zone, now), None) is None:
         raise refusal("INVALID_FIELD", "never fires", "schedule.cron")
+    checks.size(schedule.spec.ByteSize(), MIB, "schedule.spec")  # Lists of schedules have it.
     root_terms(schedule, tenant, rules)
     return schedule
 

@@ -4,6 +4,7 @@ import bisect
 import hashlib
 import json
 from collections import OrderedDict, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,10 +15,11 @@ from runtree.v1.action_pb2 import Receive
 from runtree.v1.run_service_pb2 import SendMessageRequest, SendMessageResponse
 from runtree.v1.store_pb2 import MessageKept
 from runtree.v1.talk_pb2 import Message
-from runtree.values import canonical, from_payload
+from runtree.values import from_payload
 from runtree_service.domain.calls import calls
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import Rules
+from runtree_service.domain.tree import large
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Apply, Tree, micros
 
@@ -100,10 +102,15 @@ def send(
     mailbox, limits, key = run[Mailbox], rules.limits, request.idempotency_key
     checks.name(key, "idempotency_key")
     checks.name(request.topic, "topic")
-    checks.size(len(request.text.encode()), limits.max_prompt_bytes, "text")
+    is_for_model = run.terms.runner == ev.RUNNER_MODEL  # Which is shown all of it.
+    checks.size(
+        len(request.text.encode()), limits.max_text_bytes if is_for_model else limits.max_prompt_bytes, "text"
+    )
     message = Message(text=request.text, topic=request.topic, sender=sender)
     if request.HasField("data_payload"):
-        checks.data(request.data_payload, limits.max_params_bytes, "data")
+        checks.data(
+            request.data_payload, limits.max_schema_bytes if is_for_model else limits.max_params_bytes, "data"
+        )
         message.data_payload.CopyFrom(request.data_payload)
     arrived = ev.MessageArrived(message=message, interrupt=request.interrupt, idempotency_key=key)
     if first := earlier or mailbox.kept(sender, key):
@@ -146,11 +153,11 @@ def serve_receivers(tree: Tree, run: Run) -> None:
             tree.record(run, call=number, received=ev.Received(message_sequence=sequence))
 
 
-def for_model(run: Run, max_bytes: int) -> ev.Prompted:
-    """The oldest unread messages, as many as fit and at least one."""
+def for_model(run: Run, max_bytes: int, whole: Callable[[Message], Message]) -> ev.Prompted:
+    """The oldest unread messages, as many as fit and at least one. `whole` gives one its large values."""
     prompt, texts = ev.Prompted(), list[str]()
     for sequence in unread(run):
-        text = _in_words(run, run[Mailbox].messages[sequence].message)
+        text = _in_words(run, whole(run[Mailbox].messages[sequence].message))
         max_bytes -= len(text.encode())
         if texts and max_bytes < 0:
             break
@@ -162,7 +169,12 @@ def for_model(run: Run, max_bytes: int) -> ev.Prompted:
 
 def _digest(arrived: ev.MessageArrived) -> bytes:
     message = arrived.message
-    gist = message.text, canonical(message.data_payload), message.topic, arrived.interrupt
+    gist = (
+        large.identity(message, "text"),
+        large.identity(message.data_payload),
+        message.topic,
+        arrived.interrupt,
+    )
     return hashlib.sha256(json.dumps(gist).encode()).digest()[:16]
 
 

@@ -9,7 +9,9 @@ from runtree.days import micros as micros
 from runtree.errors import RuntreeError, refusal
 from runtree.runs import child_number
 from runtree.v1.event_pb2 import OutputDelta, RunEvent, Spawned
+from runtree.values.file_ids import PREFIX_BYTES, named_in
 from runtree_service.domain.rules.rules import Limits
+from runtree_service.domain.tree import large
 from runtree_service.domain.tree.run import Run
 
 DELTA_CHARS = 16 * 1024
@@ -65,6 +67,7 @@ class Tree:
         self.bytes = 0
         self.bytes_ever = 0  # This one never goes down.
         self.work_events = self.work_bytes = 0  # The same as `version` and `bytes`, without streamed text.
+        self.large_bytes = 0
         self.now = 0
         self.runs: dict[str, Run] = {}
         self.live = 0
@@ -72,6 +75,7 @@ class Tree:
         self.deadlines: list[Deadline] = []  # A heap.
         self.waits_moved_at = 0  # The version at which the clock last went back under a wait.
         self.pending: list[RunEvent] = []  # Recorded, and not yet taken for the store.
+        self.unstored: list[large.Unstored] = []  # The blobs that pending events name.
         self.beside: dict[int, dict[str, Any]] = {}  # By sequence, new streams to be committed with it.
         self.drafts: dict[Run, Draft] = {}
         self._appliers = appliers
@@ -99,6 +103,7 @@ class Tree:
         """Keeps only the root."""
         self.runs, self.live, self.forgotten = {self.id: self.root}, 1, sequence - 1
         self.bytes = self.work_events = self.work_bytes = self._fork_events = self._fork_bytes = 0
+        self.large_bytes = 0
         self.deadlines.clear()
 
     def fold(self, events: Iterable[RunEvent]) -> "Tree":
@@ -135,6 +140,9 @@ class Tree:
                 delta = OutputDelta(text=text[start : start + DELTA_CHARS])
                 self.record(run, output_delta=delta, report=draft.report, call=draft.step)
 
+    def values_at_hand(self) -> dict[str, bytes]:
+        return {file_id: data for each in self.unstored for file_id, data in each.values.items()}
+
     def set_deadline(self, time: int, run: Run, number: int, expire: Expire) -> None:
         heapq.heappush(self.deadlines, Deadline(time, run.id, number, self.now, expire))
 
@@ -149,13 +157,21 @@ class Tree:
                 expire(self, self.runs[run_id], number)
 
     def is_full(self, limits: Limits) -> bool:
-        return self.work_events >= limits.max_tree_events or self.work_bytes >= limits.max_tree_bytes
+        return (
+            self.work_events >= limits.max_tree_events
+            or self.work_bytes >= limits.max_tree_bytes
+            or self.large_bytes >= limits.max_tree_large_bytes
+        )
 
     def require_room(self, limits: Limits) -> None:
         if self.work_events >= limits.max_tree_events:
             raise refusal("EVENT_LIMIT", f"the tree has {limits.max_tree_events:,} events (max_tree_events)")
         if self.work_bytes >= limits.max_tree_bytes:
             raise refusal("EVENT_LIMIT", f"the tree has {limits.max_tree_bytes:,} bytes (max_tree_bytes)")
+        if self.large_bytes >= (limit := limits.max_tree_large_bytes):
+            raise refusal(
+                "EVENT_LIMIT", f"the tree has {limit:,} bytes of large values (max_tree_large_bytes)"
+            )
 
     def _go_back(self, now: int) -> None:
         """A wait that began at a time which is now to come keeps the length that it had left."""
@@ -173,6 +189,8 @@ class Tree:
             event.parent_run_id = parent.id
         time = event.time
         time.seconds, time.nanos = divmod(self.now * 1000, 1_000_000_000)
+        if len(stored := event.SerializeToString()) >= large.MIN_BYTES or PREFIX_BYTES in stored:
+            self._set_aside(event)
         run = self._apply(event)
         event.status = run.status
         if run.inputs_awaited:
@@ -180,10 +198,19 @@ class Tree:
         self._count(run, event)
         self.pending.append(event)
 
+    def _set_aside(self, event: RunEvent) -> None:
+        root = self.root.terms if self.runs else event.spawned
+        values = large.take_out(
+            event, root.user, list(filter(None, [self.id, root.fork.run_id, *root.fork.earlier_run_ids]))
+        )
+        if named := named_in(event.SerializeToString()):
+            self.unstored.append(large.Unstored(event.sequence, values, named))
+
     def _count(self, run: Run, event: RunEvent) -> None:
         size = event.ByteSize()
         self.bytes += size
         self.bytes_ever += size
+        self.large_bytes += event.large_bytes
         if run.is_forked and (event.reused or event.WhichOneof("kind") in FORK_KINDS):
             self._fork_events += 1
             self._fork_bytes += size

@@ -5,6 +5,7 @@ from a2a.utils.errors import ContentTypeNotSupportedError
 from google.protobuf.struct_pb2 import Value
 
 from runtree.errors import refusal
+from runtree.runs import MAX_VALUE_BYTES
 from runtree.v1.payload_pb2 import Payload
 from runtree.values.structs import refuse_rounded
 from runtree_service.domain.rules import checks
@@ -30,7 +31,7 @@ def read(message: a2a.Message) -> tuple[str, Payload | None]:
     if len(data) > 1:
         raise refusal("INVALID_FIELD", "only one part may be data", "message.parts")
     for payload in data:
-        refuse_rounded(checks.data(payload, checks.MAX_DATA_BYTES, "message.parts"), "message.parts")
+        refuse_rounded(checks.data(payload, MAX_VALUE_BYTES, "message.parts"), "message.parts")
     return text, data[0] if data else None
 
 

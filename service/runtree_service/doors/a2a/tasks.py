@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
 from typing import Any
 
 from a2a.types import a2a_pb2 as a2a
@@ -12,6 +13,7 @@ from google.protobuf.message import Message
 
 from runtree.agents.results import STATUSES
 from runtree.errors import RuntreeError, refusal
+from runtree.runs import MAX_RESPONSE_BYTES
 from runtree.v1 import run_service_pb2 as rpc
 from runtree.v1.payload_pb2 import Payload
 from runtree.v1.run_pb2 import RUN_STATUS_CANCELLED, RunSpec
@@ -31,7 +33,11 @@ class Tasks:
     """Each public method first requires the scopes of the RPCs that it stands for."""
 
     def __init__(self, gate: Gate, caller: Caller, agent: str, exits: AsyncExitStack) -> None:
-        self._gate, self._caller, self._agent = gate, caller, agent
+        self._gate, self._caller, self._agent = (
+            gate,
+            replace(caller, max_message_bytes=MAX_RESPONSE_BYTES),
+            agent,
+        )
         self._exits = exits  # Closes the streams when the request ends, however it does.
 
     async def send(self, message: a2a.Message) -> tuple[View, Changes]:
@@ -130,7 +136,9 @@ class Tasks:
     async def _view(self, task_id: str) -> View:
         found, view = await self._run(task_id), View(task_id)
         # A live tree's latest event may be a descendant's, and only that one says that the view is current.
-        request = rpc.WatchRunRequest(run_id=task_id, include_descendants=not found.run.HasField("end_time"))
+        request = rpc.WatchRunRequest(
+            run_id=task_id, include_descendants=not found.run.HasField("end_time"), include_values=True
+        )
         async with aclosing(self._stream("WatchRun", request)) as stream:
             changes = self._changes(view, stream)
             while view.sequence < found.sequence and not view.end:
@@ -138,7 +146,9 @@ class Tasks:
         return view
 
     async def _follow(self, view: View) -> Changes:
-        stream = self._stream("WatchRun", rpc.WatchRunRequest(run_id=view.id, after_sequence=view.sequence))
+        stream = self._stream(
+            "WatchRun", rpc.WatchRunRequest(run_id=view.id, after_sequence=view.sequence, include_values=True)
+        )
         await anext(stream)  # Up to its acceptance, so that a refusal comes before any answer.
         return self._changes(view, stream)
 

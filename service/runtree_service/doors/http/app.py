@@ -29,6 +29,7 @@ REQUEST_HEADERS = [
     "Last-Event-ID",
     "traceparent",
     "Runtree-Heartbeat",
+    "Runtree-Max-Message-Bytes",
     "Connect-Protocol-Version",
     "Connect-Timeout-Ms",
     "X-User-Agent",

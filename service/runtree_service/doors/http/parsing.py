@@ -9,13 +9,14 @@ from google.protobuf.message import DecodeError, Message
 from starlette.requests import ClientDisconnect, Request
 
 from runtree.errors import RuntreeError, refusal
+from runtree.runs import MAX_REQUEST_BYTES
 from runtree_service.api.gate import Method
 from runtree_service.domain.rules.checks import without_repeats
 from runtree_service.doors.protojson import keep_values_exact
 from runtree_service.lanes import Threads
 
-MAX_BODY_BYTES = 4 * 1024 * 1024
-# More than fit in the largest params and output schema together, at four bytes or more for each.
+MAX_BODY_BYTES = 4 * 1024 * 1024  # Of MCP and A2A, whose libraries parse on the event loop.
+# Protobuf takes long over each. More go in a payload, which is one string.
 MAX_BODY_VALUES = 140_000
 QUICK_BODY_BYTES = 16 * 1024
 
@@ -29,7 +30,7 @@ class Parser:
         self._thread = Threads(1, "parser")
 
     async def message(self, method: Method, request: Request) -> Message:
-        return await self.json(method, await read_body(request), request)
+        return await self.json(method, await read_body(request, MAX_REQUEST_BYTES), request)
 
     async def json(self, method: Method, body: bytes, request: Request | None = None) -> Message:
         """With a `request` to /v1, its query, path and headers give fields too, and values stay exact."""
@@ -38,13 +39,13 @@ class Parser:
         return await self._thread.run(_parse, method, request, body)
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise refusal("TOO_LARGE", f"the request is over the limit of {MAX_BODY_BYTES:,} bytes")
+            if len(body) > limit:
+                raise refusal("TOO_LARGE", f"the request is over the limit of {limit:,} bytes")
     except ClientDisconnect:
         raise refusal("INVALID_FIELD", "the request's body was cut off") from None
     return bytes(body)

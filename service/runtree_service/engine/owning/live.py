@@ -14,6 +14,8 @@ from runtree_service.clock import Clock, Timer
 from runtree_service.domain.forks.originals import as_stored
 from runtree_service.domain.tree.tree import Tree
 from runtree_service.engine.owning.timers import Alarm, TextPace
+from runtree_service.engine.owning.unstored import Storing
+from runtree_service.engine.values import Values
 from runtree_service.engine.waiting import Bell
 from runtree_service.store.database import Changes, Refused
 from runtree_service.store.mapper import Entry
@@ -60,6 +62,7 @@ class LiveTree:
         clock: Clock,
         deltas_per_second: float,
         listeners: Sequence[Listener],
+        values: Values,
     ) -> None:
         self.tree = tree
         self.durable = tree.version
@@ -71,6 +74,8 @@ class LiveTree:
         self.needs = {run.terms.spec.agent for run in tree.runs.values() if run.terms.runner in IN_PROCESS}
         self.answering: set[str] = set()  # Inbox commands whose replies are not yet committed.
         self._writer = writer
+        self._values = values
+        self._storing: Storing | None = None
         self.clock = clock
         self._listeners = listeners
         self._companions: list[Entry] = []
@@ -111,7 +116,7 @@ class LiveTree:
                 async with asyncio.timeout(COMMIT_SECONDS):
                     await self.committed()
             except TimeoutError:
-                raise unavailable() from None
+                raise (self._storing and self._storing.outage) or unavailable() from None
 
     def append_with(self, entries: Sequence[Entry]) -> None:
         """Other streams' events, which stand or fall with the tree's next commit."""
@@ -149,6 +154,8 @@ class LiveTree:
         self.lost = lost
         self._alarm.close()
         self._text_pace.close()
+        if self._storing:
+            self._storing.cancel()
         if self._step_timer:
             self._step_timer.cancel()
         self.commits.ring()
@@ -170,8 +177,7 @@ class LiveTree:
     def _follow_up(self) -> None:
         tree = self.tree
         if tree.bytes_ever - self._bytes_at_cut > APPEND_BYTES:
-            self._cuts.append((tree.version, tree.bytes_ever))
-            self._bytes_at_cut = tree.bytes_ever
+            self._cut()
         if not self._committing:
             if self._replies or not all(event.HasField("step_finished") for event in tree.pending):
                 self._commit()
@@ -191,15 +197,38 @@ class LiveTree:
         if self._step_timer:
             self._step_timer.cancel()
             self._step_timer = None
-        if not self._committing:
-            self._committing = True
+        if self._committing:
+            return
+        self._committing = True
+        if self.tree.unstored:
+            self._cut()  # So that these events need not wait for later values too.
+            self._storing = Storing(self._values, self.tree, self._append)
+        else:
+            self._append()
+
+    def _cut(self) -> None:
+        if not self._cuts or self._cuts[-1][0] < self.tree.version:
+            self._cuts.append((self.tree.version, self.tree.bytes_ever))
+            self._bytes_at_cut = self.tree.bytes_ever
+
+    def _append(self, failure: RuntreeError | None = None) -> None:
+        self._storing = None
+        if failure:
+            self._fail(failure)
+        else:
             self._writer.append(self._take).add_done_callback(self._appended)
 
+    def _fail(self, failure: BaseException) -> None:
+        self.failure = failure
+        self.close(lost=True)
+
     def _take(self) -> Append:
-        if self.lost:
-            return Append([])
         tree, replies = self.tree, dict[str, str]()
-        version, taken = self._cuts.pop(0) if self._cuts else (tree.version, tree.bytes_ever)
+        version, taken = self._cuts[0] if self._cuts else (tree.version, tree.bytes_ever)
+        # A large value may have come since this was queued. Then the next commit stores it first.
+        if self.lost or (tree.unstored and tree.unstored[0].sequence <= version):
+            return Append([])
+        del self._cuts[:1]
         count = version - self.durable
         if tree.beside:
             due = [tree.beside.pop(sequence) for sequence in list(tree.beside) if sequence <= version]
@@ -227,8 +256,7 @@ class LiveTree:
         if self.lost:
             return
         if failure:
-            self.failure = failure
-            self.close(lost=True)
+            self._fail(failure)
             return
         (events, replies), self._taken = self._taken, ([], {})
         self.answering -= replies.keys()

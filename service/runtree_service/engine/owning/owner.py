@@ -16,6 +16,7 @@ from runtree_service.domain.tree.tree import Tree
 from runtree_service.engine.capacity import Capacity
 from runtree_service.engine.owning.live import Listener, LiveTree
 from runtree_service.engine.owning.resting_count import RestingCount
+from runtree_service.engine.values import Values
 from runtree_service.store.mapper import Entry
 from runtree_service.store.store import Store, unavailable
 
@@ -40,6 +41,7 @@ class Owner(Listener):
         self.may_own_more = False  # The store may list trees as this replica's that are not in memory.
         self._listeners = [self, *listeners]
         self._store = store
+        self._values = Values(store)
         self._clock = clock
         self._capacity = capacity
         self._per_tenant: Counter[str] = Counter()
@@ -101,7 +103,12 @@ class Owner(Listener):
 
     def _enliven(self, tree: Tree) -> LiveTree:
         return LiveTree(
-            tree, self._store.writer, self._clock, self._capacity.deltas_per_second, self._listeners
+            tree,
+            self._store.writer,
+            self._clock,
+            self._capacity.deltas_per_second,
+            self._listeners,
+            self._values,
         )
 
     def _keep(self, live: LiveTree) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from functools import cached_property
 from typing import Concatenate, ParamSpec, TypeVar
@@ -14,6 +14,7 @@ from runtree.replay import exceptions
 from runtree.runs import tree_of
 from runtree.tasks.scope import Scope
 from runtree.v1.event_pb2 import HeldUp
+from runtree.v1.payload_pb2 import Blob
 from runtree_service.domain.calls import retries
 from runtree_service.domain.calls.calls import Key
 from runtree_service.domain.lifecycle import attempts, lifecycle, wall
@@ -27,6 +28,7 @@ from runtree_service.engine.reading.past import PastRuns
 from runtree_service.engine.reading.reader import Readers
 from runtree_service.engine.running.crash_isolation import CrashIsolation
 from runtree_service.engine.user_files import UserFiles
+from runtree_service.engine.values import Values, through_outages
 from runtree_service.engine.waiting import Bell
 from runtree_service.lanes import lane
 from runtree_service.store.blobs import holds
@@ -148,6 +150,10 @@ class Execution:
         await self._store.lease.until_live()
         if self.stopped or (self.run.done and not even_if_done):
             await asyncio.Future()  # Its task is about to be cancelled.
+
+    async def read_values(self, blobs: Sequence[Blob], beside: int = 0) -> dict[str, bytes]:
+        tenant, tree = self.run.terms.tenant, self.live.tree
+        return await through_outages(lambda: Values(self._store).read(tenant, blobs, tree, beside))
 
     def fail(self, error: BaseException) -> None:
         """For what a runner did not expect. Whatever it is, it ends this run alone."""

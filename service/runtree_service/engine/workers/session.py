@@ -2,25 +2,31 @@
 
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from runtree.errors import NotFound, RuntreeError, WrongState
 from runtree.runs import tree_of
+from runtree.v1.action_pb2 import Action
+from runtree.v1.run_service_pb2 import FinishRunRequest
 from runtree.v1.store_pb2 import Command
-from runtree.v1.worker_service_pb2 import RecordedCall, RunUpdate, ServeAgentsRequest
+from runtree.v1.worker_service_pb2 import ActRequest, RecordedCall, RunUpdate, ServeAgentsRequest
 from runtree_service.domain import views
 from runtree_service.domain.calls.calls import Calls
 from runtree_service.domain.commands import claims
 from runtree_service.domain.commands.claims import Claim
 from runtree_service.domain.lifecycle import attempts
 from runtree_service.domain.rules.rules import Rules
+from runtree_service.domain.tree import large
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
 from runtree_service.engine.commands import Commands
 from runtree_service.engine.reading.reader import Reader, Readers
 from runtree_service.engine.running.delivery import outcomes_after
 from runtree_service.engine.tasks import Tasks
+from runtree_service.engine.values import Values, through_outages
+from runtree_service.engine.waiting import Bell
 from runtree_service.engine.workers.dispatcher import Connected, Dispatcher
 from runtree_service.store import resting_trees
 from runtree_service.store.store import Store, unavailable
@@ -70,6 +76,7 @@ class Session:
         self._unfit_for: list[str] = []  # Parked runs that its code does not match.
         self._unfit_since = 0
         self._outbox: list[RunUpdate] = []
+        self._taken = Bell()
         self._worker = Connected()
         self._bell = self._worker.bell
         self._tasks = Tasks()
@@ -97,6 +104,7 @@ class Session:
                     self._claim(found)
                 if self._outbox or told != dispatcher.draining:
                     updates, self._outbox, told = self._outbox, [], dispatcher.draining
+                    self._taken.ring()
                     yield updates
                 await self._bell.wait(rung)
             raise unavailable("the worker's lease is over")
@@ -150,9 +158,32 @@ class Session:
                 self._busy += bool(progress and progress.busy) - runs.pop(changed_id).busy
                 if progress:
                     runs[changed_id] = progress
-                self._outbox += updates
+                await self._post(updates)
             self._bell.ring()
         del self._followed[tree_id]
+
+    async def _post(self, updates: list[RunUpdate]) -> None:
+        """One run's. Large values are read one at a time, as fast as the worker takes them."""
+        is_late = False
+        for update in updates:
+            if slots := large.left_out(update):
+                is_late = True
+                while self._outbox:
+                    self._bell.ring()
+                    await self._taken.wait()
+                try:
+                    await through_outages(partial(Values(self._store).fill, self._tenant, slots))
+                except RuntreeError as error:
+                    return await self._fail(update, error)
+            update.admitted &= not is_late
+            self._outbox.append(update)
+        return None
+
+    async def _fail(self, update: RunUpdate, error: RuntreeError) -> None:
+        failure = Action(finish=FinishRunRequest(error=error.to_proto()))
+        act = ActRequest.Run(run_id=update.run_id, attempt=update.attempt, actions=[failure])
+        with suppress(WrongState, NotFound):
+            await self._commands.send(Command(run_id=update.run_id, act=act, worker_id=self.id))
 
     def _news(self, runs: dict[str, Progress], tree: Tree) -> News | None:
         """Changes nothing, since what it sees may not be durable yet."""

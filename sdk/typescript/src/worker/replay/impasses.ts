@@ -21,6 +21,8 @@ export class CautiousExchange extends Exchange {
   }
 
   protected whenStuck(): void {
+    // Some of its history is still being read.
+    if ([...this.owed].some((number) => !this.arrived.has(number))) return;
     let left = -Infinity; // A call may have been cancelled by a timeout, which has to run out again.
     for (const [number, { cancelled }] of this.doomed) {
       const after = cancelled?.after ? durationMs(cancelled.after) : 0;
