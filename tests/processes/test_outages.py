@@ -23,14 +23,15 @@ from runtree import agent
 async def bulky(ctx, prompt):
     value = "x" * 60_000  # A larger one would be no part of its commit.
 
-    async def work():
-        pathlib.Path(prompt, f"began-{ctx.run_id}").touch()
+    async def work(n):
+        pathlib.Path(prompt, f"began-{ctx.run_id}-{n}").touch()
         while not pathlib.Path(prompt, "gate").exists():
-            await asyncio.sleep(0.1)
-        pathlib.Path(prompt, f"ended-{ctx.run_id}").touch()
+            await asyncio.sleep(0.5)
         return value
 
-    return str(sum(map(len, await asyncio.gather(*(ctx.step("work", work) for _ in range(17))))))
+    values = await asyncio.gather(*(ctx.step("work", work, n) for n in range(17)))
+    pathlib.Path(prompt, f"ended-{ctx.run_id}").touch()
+    return str(sum(map(len, values)))
 """
 
 
@@ -60,7 +61,7 @@ async def test_commits_resume_after_memory_ran_out(serve, sqlite, tmp_path):
     pid, unlimited = server.process.pid, resource.RLIM_INFINITY
     async with server.client() as client:
         runs = [await client.start("bulky", str(tmp_path)) for _ in range(60)]
-        await eventually(lambda: len(list(tmp_path.glob("began-*"))) == len(runs))
+        await eventually(lambda: len(list(tmp_path.glob("began-*"))) == 17 * len(runs))
         with closing(sqlite3.connect(sqlite.removeprefix("sqlite:///"))) as other:
             other.execute("BEGIN IMMEDIATE")
             # It holds up the writer, so that all the values are left for one later batch.
@@ -72,7 +73,7 @@ async def test_commits_resume_after_memory_ran_out(serve, sqlite, tmp_path):
             resource.prlimit(pid, resource.RLIMIT_DATA, (used + 20 * 2**20, unlimited))
         await eventually(lambda: re.search("MemoryError|EncodeError", server.log))
         resource.prlimit(pid, resource.RLIMIT_DATA, (unlimited, unlimited))
-        assert {(await run.result()).final_text for run in runs} == {"1020000"}
+        assert {(await run.result()).value for run in runs} == {"1020000"}
         await ahead
     await eventually(lambda: health(server))
 

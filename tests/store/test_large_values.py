@@ -131,7 +131,7 @@ async def test_large_state_and_input_carry_over_to_a_new_segment_and_to_the_next
 
 
 async def test_a_model_is_shown_large_prompts_messages_and_answers_of_children_and_earlier_turns(tmp_path):
-    (tmp_path / "lead.md").write_text("---\nname: lead\ndescription: Leads.\ntools: Agent(wordy)\n---\nLead.")
+    (tmp_path / "lead.md").write_text("---\nname: lead\ndescription: Leads.\nspawnable: [wordy]\n---\nLead.")
     seen = []
 
     @agent
@@ -142,7 +142,7 @@ async def test_a_model_is_shown_large_prompts_messages_and_answers_of_children_a
         seen.append(json.dumps(request.messages, ensure_ascii=False))
         if request.prompt == "again" or request.results:
             return "x" * 70_000
-        return testing.ToolCall("spawn_agents", {"agents": [{"agent": "wordy"}]})
+        return testing.ToolCall("spawn_agents", {"agents": [{"agent": "wordy", "prompt": "go"}]})
 
     models = {"wide": {"id": "openai-chat:wide", "context_window": 2_000_000, "max_output_tokens": 100_000}}
     async with testing.simulate(wordy, agents=tmp_path, model=model, models=models) as sim:
@@ -156,7 +156,8 @@ async def test_a_model_is_shown_large_prompts_messages_and_answers_of_children_a
         assert (await again.result()).value
         call = of_kind(await all_events(again), "model_requested")[0]
         assert not (await again.model_call(call.sequence)).incomplete
-    assert all(text in seen[-1] for text in (large("prompt"), large("message"), large("child") + "the end"))
+    wanted = (large("prompt"), large("message"), large("child") + "the end")
+    assert [text.strip() in seen[-1] for text in wanted] == [True] * 3
 
 
 async def test_plain_grpc_gets_what_fits_4_mib_and_is_told_of_the_rest(sqlite):
