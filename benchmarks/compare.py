@@ -29,6 +29,7 @@ from benchmarks.sizes import shapes, stored
 from benchmarks.streaming import streaming
 from benchmarks.talk import talk
 from benchmarks.usage import usage
+from benchmarks.values import values
 from benchmarks.watchers import watchers
 from tests.support.postgres import Postgres
 
@@ -53,6 +54,7 @@ WORKLOADS = {
         shapes,
         growth,
         reads,
+        values,
         burst,
         floods,
         waiting,

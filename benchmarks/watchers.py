@@ -14,7 +14,7 @@ WATCHERS, CHILDREN = 1000, 20
 BARE_MESSAGES = 100
 # More than a connection that never grows its window can take, so the server cannot write to it.
 STALLED = [("grpc.http2.bdp_probe", 0)]
-BACKLOG = [Spec("child", "x" * 500_000)] * 6
+BACKLOG = [Spec("child", "x" * 60_000)] * 32
 
 
 async def watch(address, request, work):

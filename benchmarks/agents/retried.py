@@ -62,8 +62,8 @@ async def reports(ctx, count):
 
 
 async def megabytes(ctx, count):
-    for n in range(count * 2):
-        await ctx.step("pad", lambda n=n: same(str(n).ljust(500_000)))
+    for n in range(count * 20):
+        await ctx.step("pad", lambda n=n: same(str(n).ljust(50_000)))
 
 
 SHAPES = {
