@@ -22,14 +22,16 @@ CREATE TABLE {QUESTIONS} (
     user_name text COLLATE "C" NOT NULL,
     needs_other_user bigint NOT NULL,
     for_admin bigint NOT NULL,
+    secret text COLLATE "C" NOT NULL,
     position bigint NOT NULL,
     question bytea NOT NULL
 );
 CREATE INDEX {QUESTIONS}_by_tenant ON {QUESTIONS} (tenant, position);
 CREATE INDEX {QUESTIONS}_by_user ON {QUESTIONS} (tenant, user_name, position);
+CREATE INDEX {QUESTIONS}_by_secret ON {QUESTIONS} (tenant, secret, user_name) WHERE secret <> '';
 CREATE INDEX {QUESTIONS}_by_run ON {QUESTIONS} (run_id)
 """
-_COLUMNS = "question_id, run_id, tenant, user_name, needs_other_user, for_admin, position, question"
+_COLUMNS = "question_id, run_id, tenant, user_name, needs_other_user, for_admin, secret, position, question"
 UNPARKS = ("unparked", "returned", "stopping", "failed", "cancelled", "timed_out")
 PAGE_BYTES = 512 * 1024  # The API adds views, which can be five times as large.
 
@@ -55,7 +57,15 @@ def write(tx: Transaction, batch: Batch) -> None:
         found = tx.query(sql, list({question.run_id for _, question in still_open}))
         owners = {row["run_id"]: (row["run_id"], row["tenant"], row["user_name"]) for row in found}
         rows = [
-            (q.question_id, *owners[q.run_id], int(q.needs_other_user), 0, at, q.SerializeToString())
+            (
+                q.question_id,
+                *owners[q.run_id],
+                int(q.needs_other_user),
+                0,
+                q.secret,
+                at,
+                q.SerializeToString(),
+            )
             for at, q in still_open
             if q.run_id in owners
         ]
@@ -79,7 +89,7 @@ def _write_mismatches(tx: Transaction, batch: Batch) -> None:
             at, event = latest[run["run_id"]]
             question = mismatch_question(event, run["user_name"])
             owner = run["run_id"], run["tenant"], run["user_name"]
-            rows.append((question.question_id, *owner, 0, 1, at, question.SerializeToString()))
+            rows.append((question.question_id, *owner, 0, 1, "", at, question.SerializeToString()))
         tx.insert(QUESTIONS, _COLUMNS, rows)
 
 

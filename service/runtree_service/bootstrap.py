@@ -27,6 +27,7 @@ from runtree_service.api.model_calls import EventsOf, ModelCallService
 from runtree_service.api.pressure import Pressure
 from runtree_service.api.runs import RunService
 from runtree_service.api.schedules import ScheduleService
+from runtree_service.api.secrets import SecretService, WorkerSecretService
 from runtree_service.api.talk import TalkService
 from runtree_service.api.usage import UsageService
 from runtree_service.api.workers import WorkerService
@@ -56,6 +57,8 @@ from runtree_service.engine.running.crash_isolation import CrashIsolation
 from runtree_service.engine.running.execution import Runner
 from runtree_service.engine.running.launcher import Launcher
 from runtree_service.engine.scheduler import Scheduler
+from runtree_service.engine.secret_questions import SecretQuestions
+from runtree_service.engine.secrets import SecretFinder
 from runtree_service.engine.starts import Starts
 from runtree_service.engine.tasks import Tasks
 from runtree_service.engine.values import Values
@@ -64,6 +67,7 @@ from runtree_service.engine.workers.dispatcher import Dispatcher
 from runtree_service.settings import Settings
 from runtree_service.store.faults import explaining_outages
 from runtree_service.store.migrations import open_database
+from runtree_service.store.secrets import Keys, Secrets
 from runtree_service.store.store import Store
 from runtree_service.telemetry.metrics import Metrics, commit_histogram
 from runtree_service.telemetry.switch import traces_wanted
@@ -151,6 +155,7 @@ def _assemble(
         log_grew.ring()
         commit_times.observe(seconds)
 
+    keys = Keys(settings.secrets_key.get_secret_value())
     db = open_database(settings.db, timeout=settings.db_timeout_seconds)
     with explaining_outages():
         store = Store(
@@ -163,6 +168,8 @@ def _assemble(
             settings.blobs,
         )
     stack.callback(store.close)
+    secrets = Secrets(db, keys)
+    finder = SecretFinder(store, secrets)
 
     # Reading.
     feed, projector = Feed(store), Projector(store, log_grew)
@@ -176,7 +183,7 @@ def _assemble(
     limits = SharedLimits(settings.limits, store, hints["limits"])
     permits, isolation = settings.permits(settings.max_concurrent_steps), CrashIsolation(settings, clock)
     runners = {name: insider.around(each) if insider else each for name, each in catalog.runners.items()}
-    launcher = Launcher(runners, rules, past, readers, caps, permits, store, isolation, limits)
+    launcher = Launcher(runners, rules, past, readers, caps, permits, store, isolation, limits, finder)
     dispatcher = Dispatcher(trees, store, rules, isolation, hints, tasks)
     parked, resting_count = ParkedTrees(clock), RestingCount(store.lease)
     streams: Counter[str] = Counter()  # Open ones, by tenant.
@@ -209,6 +216,7 @@ def _assemble(
     starts = Starts(owner, store, readers, Forks(store, readers, projector, rules), rules, clock)
     commands = Commands(owner, store, readers, past, caps, rules, replica.wake, hints["reply"], tasks)
     scheduler = Scheduler(starts, commands, readers, store, projector, rules, clock, tasks)
+    secret_questions = SecretQuestions(commands, projector, db)
 
     file_service = FileService(store, readers, dispatcher)
     apis: dict[ServiceDescriptor, list[object]] = {
@@ -217,12 +225,14 @@ def _assemble(
             TalkService(commands, readers, projector),
             UsageService(projector, rules, clock, settings.max_usage_rows),
             ModelCallService(readers, store, _recall),
+            SecretService(store, secrets, secret_questions),
             CallerService(),
             file_service,
         ],
         _service(agent_service_pb2): [AgentService(dispatcher, rules)],
         _service(worker_service_pb2): [
-            WorkerService(dispatcher, commands, readers, store, rules, limits, file_service)
+            WorkerService(dispatcher, commands, readers, store, rules, limits, file_service),
+            WorkerSecretService(finder, dispatcher, commands, readers),
         ],
         _service(schedule_service_pb2): [
             ScheduleService(scheduler, store, rules, clock, settings.max_tenant_schedules)
@@ -246,6 +256,7 @@ def _assemble(
         if started:
             return
         started = True
+        await store.call(secrets.require_readable)
         await dispatcher.read_agents()  # Before any tree resumes, since it may spawn one of them at once.
         await replica.take_lease()
         stack.push_async_callback(replica.stop)
@@ -261,6 +272,8 @@ def _assemble(
         copies.start(watched=feed)
         caps.start(tasks)
         scheduler.start()
+        if keys.ids:
+            secret_questions.start(tasks)
         limits.start(tasks)
         dispatcher.start()
         stack.push_async_callback(dispatcher.stop)

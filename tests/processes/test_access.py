@@ -116,6 +116,10 @@ async def test_no_rpc_reveals_or_changes_another_tenants_data(guarded, access):
             "FAILED_PRECONDITION",
         ),
         "ActInParts": ({}, "FAILED_PRECONDITION"),
+        "GetSecret": (of_run | by_name | {"worker_id": "guessed"}, "FAILED_PRECONDITION"),
+        "PutSecret": (by_name | {"value": "a-rivals-own"}, "FAILED_PRECONDITION"),  # This server has no key.
+        "ListSecrets": ({}, "OK"),
+        "DeleteSecret": (by_name, "OK"),
         "HoldLimit": ({"worker_id": "guessed", "name": "api"}, "FAILED_PRECONDITION"),
         **dict.fromkeys(["GetSchedule", "DeleteSchedule", "PauseSchedule"], (by_name, "NOT_FOUND")),
         **dict.fromkeys(["ResumeSchedule", "TriggerSchedule", "ListSlots"], (by_name, "NOT_FOUND")),

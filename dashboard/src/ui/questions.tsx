@@ -23,6 +23,7 @@ const KINDS: Record<number, [label: string, wish: string]> = {
   [QuestionKind.FAN_OUT]: ["Held fan-out", "waits for approval to fan out"],
   [QuestionKind.BUDGET]: ["Budget", "has run out of budget"],
   [QuestionKind.MISMATCH]: ["Parked run", "no longer matches its history"],
+  [QuestionKind.SECRET]: ["Secret", "needs a secret"],
 };
 
 interface Props {
@@ -110,13 +111,18 @@ function Card({ question, off, closed, keep, children }: CardProps) {
         </span>
       </header>
       <p class="text">{kind === QuestionKind.TOOL ? question.text.split(`Call ${tool} with `)[0] : question.text}</p>
+      {question.secret && (
+        <p>
+          To store it, run <code>runtree secret put {question.secret}</code> as {question.user}.
+        </p>
+      )}
       {children}
       <fieldset disabled={Boolean(off)} onKeyDown={onKeyDown}>
-        {kind !== QuestionKind.FAN_OUT && kind !== QuestionKind.MISMATCH && form.view}
+        {kind !== QuestionKind.FAN_OUT && kind !== QuestionKind.MISMATCH && !question.secret && form.view}
         <div class="send">
           <input
             aria-label="Comment"
-            placeholder="A comment for the agent"
+            placeholder={question.secret ? "Why you refuse (never the secret)" : "A comment for the agent"}
             value={comment}
             onInput={(event) => setComment(event.currentTarget.value)}
           />
@@ -124,14 +130,16 @@ function Card({ question, off, closed, keep, children }: CardProps) {
             <button onClick={dismiss}>Dismiss</button>
           ) : (
             <div class="buttons">
-              <Trigger
-                action={action}
-                off={off}
-                kind="primary"
-                press={() => answer(true, isAsk ? "answer" : "approve")}
-              >
-                {isAsk ? "Answer" : form.edited ? "Approve with edits" : "Approve"}
-              </Trigger>
+              {!question.secret && (
+                <Trigger
+                  action={action}
+                  off={off}
+                  kind="primary"
+                  press={() => answer(true, isAsk ? "answer" : "approve")}
+                >
+                  {isAsk ? "Answer" : form.edited ? "Approve with edits" : "Approve"}
+                </Trigger>
+              )}
               <Trigger action={action} off={off} kind="danger" press={() => answer(false, "refuse")}>
                 Refuse
               </Trigger>

@@ -10,9 +10,15 @@ from typing_extensions import TypeVar
 
 from runtree.agents.policies import Policy
 from runtree.agents.results import Out
+from runtree.errors import refusal
+from runtree.values.secrets import hidden
 from runtree.values.shapes import RETURN, Shape
 
+if TYPE_CHECKING:
+    from pydantic import SecretStr
+
 In = TypeVar("In", contravariant=True, default=Any)
+GetSecret = Callable[[str], Awaitable[str]]
 
 
 @dataclass(frozen=True)
@@ -65,16 +71,31 @@ class ToolContext:
     user: str
     labels: Mapping[str, str]
     key: str
-    # It is no field, so that a tool which returns or logs its context shows nothing of it.
-    __slots__ = ("__dict__", "deps")
+    # These are no fields, so that a tool which returns or logs its context shows nothing of them.
+    __slots__ = ("__dict__", "deps", "get_secret")
     if TYPE_CHECKING:
         deps: Any = None
+        get_secret: GetSecret | None = None
 
     def __init__(
-        self, run_id: str, tenant: str, user: str, labels: Mapping[str, str], key: str, deps: Any = None
+        self,
+        run_id: str,
+        tenant: str,
+        user: str,
+        labels: Mapping[str, str],
+        key: str,
+        deps: Any = None,
+        get_secret: GetSecret | None = None,
     ) -> None:
         vars(self).update(run_id=run_id, tenant=tenant, user=user, labels=labels, key=key)
         object.__setattr__(self, "deps", deps)
+        object.__setattr__(self, "get_secret", get_secret)
+
+    async def secret(self, name: str) -> "SecretStr":
+        """The user's secret, or else the tenant's. If there is none it asks, and waits until one is put."""
+        if self.get_secret is None:
+            raise refusal("NO_SECRETS_KEY", "this ToolContext was made without `get_secret`")
+        return hidden(await self.get_secret(name))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ToolContext, (*vars(self).values(), self.deps)

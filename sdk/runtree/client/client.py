@@ -16,6 +16,7 @@ from runtree.client.connection import Connection
 from runtree.client.files import FileMethods, reading, upload_local
 from runtree.client.pages import pages
 from runtree.client.schedules import ScheduleMethods
+from runtree.client.secrets import SecretMethods
 from runtree.client.tokens import Token
 from runtree.errors import refusal
 from runtree.errors.masking import masked
@@ -34,7 +35,7 @@ from runtree.values.files import Tray
 from runtree.values.shapes import Shape
 
 
-class Client(ScheduleMethods, FileMethods):
+class Client(ScheduleMethods, FileMethods, SecretMethods):
     """Talks to one server, or to any of several replicas.
 
     Every start has a key, so a broken call or stream is picked up where it stopped. After

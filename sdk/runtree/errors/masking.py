@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-MASK = "***"
+from runtree.errors.secrets import MASK, known_secrets
+
 # A shorter value is likely to be a placeholder, and masking it would garble ordinary words.
 MIN_SECRET_CHARS = 12
 SECRET_VARIABLES = ("_KEY", "_TOKEN", "_SECRET", "_PASSWORD", "PGPASSWORD")
@@ -64,6 +65,8 @@ SECRET_PAIR = rf"[\w-]{{0,20}}(?:{CREDENTIAL}\n|cookie\n(?!{WORD}))(?!{OTHER_HEA
 
 def masked(text: str) -> str:
     """Call it before `text` is cut, since a part of a secret is not recognised."""
+    if of_run := known_secrets.get(None):
+        text = of_run.masked(text)
     if len(text) >= MIN_SECRET_CHARS:
         text = without(secrets_among(os.environ), text)
     lowered = text.lower()

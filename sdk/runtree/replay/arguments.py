@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
+from runtree.errors.secrets import KnownSecrets
 from runtree.tasks.branches import INSTALLED
 
 PART_BYTES, MAX_PARTS = 4, 16
@@ -56,7 +57,13 @@ class Digester:
         self.tree_ids = tree_ids
         self.home = home
         self.deps: Any = None
+        self.secrets: KnownSecrets | None = None
         self._at_first: dict[int, tuple[weakref.ref[Any], str]] = {}
+
+    def learn(self, name: str, value: str) -> None:
+        """A secret counts by its name. So the log has no hash of it, and it may be replaced."""
+        self.secrets = self.secrets or KnownSecrets()
+        self.secrets.add(name, value)
 
     def of_values(self, values: Iterable[Named], unseen: Iterable[Any] = ()) -> Arguments:
         """`unseen` are objects that do not count, whatever they are."""
@@ -272,6 +279,8 @@ class _Describer:
         return type(value).__name__ + self._all(given, ordered=False)
 
     def _hash(self, text: str) -> bytes:
+        if self._digester.secrets:
+            text = self._digester.secrets.named(text)
         for tree_id in self._digester.tree_ids:
             text = text.replace(tree_id, "")
         return _hash(text)
@@ -318,6 +327,8 @@ class _Describer:
                 return value.__qualname__
             case _ if isinstance(value, FUNCTIONS):
                 return self._function(value)
+            case _ if name := self._secret_name(value):
+                return f"the secret {name}"
             case _ if hasattr(kind, "_as_argument"):
                 return self._describe(value._as_argument())
             case _ if dataclasses.is_dataclass(value):
@@ -330,6 +341,12 @@ class _Describer:
                 defaults = {name: field.default for name, field in kind.model_fields.items()}
                 return self._record(value, dict.fromkeys(value.model_extra or (), ...) | defaults)
         return self._object(value)
+
+    def _secret_name(self, value: Any) -> str:
+        secrets = self._digester.secrets
+        if secrets is None or not hasattr(type(value), "get_secret_value"):
+            return ""
+        return secrets.names.get(str(value.get_secret_value()).strip(), "")
 
     def _function(self, function: Any) -> str:
         """One that is handed over as data was chosen from others, so its name counts, unless it is local."""

@@ -19,6 +19,8 @@ from runtree.values.files import Tray
 
 QUESTION = "a question"
 
+Wait = Callable[[], Awaitable[object]]
+
 
 class Host(Protocol):
     """Where a run's actions go: the server itself, or a worker's line to it."""
@@ -35,6 +37,9 @@ class Host(Protocol):
 
     def reconsider(self) -> None:
         """A step that waits to be admitted has turned out to be a clean-up."""
+
+    async def find_secret(self, name: str, during: int) -> str | Wait:
+        """Its value, or else what to wait for before looking again."""
 
     async def reserve(self, action: Action, permit: Permit) -> Grant:
         """Returns once it is granted and durable, or refused."""

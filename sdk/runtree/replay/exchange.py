@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from runtree.errors.secrets import KnownSecrets, MaskedStream
 from runtree.replay import calls, mismatches
 from runtree.replay.arguments import Digester
 from runtree.replay.calls import Call, Host
@@ -36,6 +37,7 @@ class Exchange(ABC):
         __weakref__ _arrived _asks_again _began_at _doomed _drawn_anew _drifted _ending _held _host _in_turn
         _issued _last_state _late _loop _main _not_due _open _originals _owed _parked _quiet _replaying
         _returning _stop_passed_on _stuck _waits_for_late _when_quiet assignment digester history keys scope
+        _lacks_secret _secret_turn _streams secrets
     """.split()  # noqa: SIM905
 
     def __init__(
@@ -77,6 +79,10 @@ class Exchange(ABC):
         self._last_state: Action | None = None
         self._returning = self._ending = self._stop_passed_on = False
         self._when_quiet: asyncio.Future[None] | None = None
+        self.secrets = KnownSecrets()
+        self._lacks_secret = False  # Outside steps.
+        self._secret_turn: asyncio.Lock | None = None
+        self._streams: dict[int, tuple[MaskedStream, Action]] = {}  # By step or 0, with the latest piece.
         for record in recorded:
             self._asks_again |= record.cancelled.superseded
             if record.backing_off:
@@ -281,7 +287,7 @@ class Exchange(ABC):
             self._release()
         is_held = any(isinstance(held, Call) for held in self._held)
         blocked = self._open or is_held if self._arrived else is_held and not self._owed
-        if self._doomed or (self._replaying and blocked):
+        if (self._doomed or (self._replaying and blocked)) and not self._lacks_secret:
             self._when_stuck()
 
     def _deliver_next(self) -> bool:

@@ -95,7 +95,8 @@ class CautiousExchange(Exchange):
         return bool(dropped)
 
     def _give_up(self) -> None:
-        if self.scope.closed or self._quiet.is_pending or self._find_way_on() or self._awaits_new_answer:
+        is_busy = self._quiet.is_pending or self._lacks_secret
+        if self.scope.closed or is_busy or self._find_way_on() or self._awaits_new_answer:
             return
         if self.history.unmatched and (self._unplaced() or not self._doomed):
             self._park(mismatches.explain(self.history, self._unplaced()))

@@ -8,17 +8,18 @@ from datetime import datetime
 from runtree.errors import refusal
 from runtree.replay import calls, files, mismatches
 from runtree.replay.calls import Call
-from runtree.replay.impasses import CautiousExchange
+from runtree.replay.secrets import DiscreetExchange
 from runtree.tasks.branches import current_branch
 from runtree.v1.action_pb2 import Action, Grant, Outcome
 from runtree.v1.event_pb2 import Drawn
 from runtree.values.files import current_tray
+from runtree.values.secrets import refuse_secrets
 
 # A branch that awaits something of its own on its way out tells nobody when that is over.
 UNWINDING_POLL_SECONDS = 0.02
 
 
-class Journal(CautiousExchange):
+class Journal(DiscreetExchange):
     """One for each time that a run's code starts from the top."""
 
     __slots__ = ()
@@ -55,6 +56,10 @@ class Journal(CautiousExchange):
             await self.scope.never_return()
         if self.scope.stopping and not call.attempt:
             await self._refuse_in_clean_up(call)
+        if self.secrets:
+            self._flush_text(0)
+            asked = b"" if call.action is None else call.action.SerializeToString()
+            refuse_secrets(self.secrets, call.label.encode() + asked, self.secrets.masked(call.label))
         call.cleans_up = branch is not None and branch.was_stopped
         call.wake = self._loop.create_future()
         try:
@@ -137,6 +142,7 @@ class Journal(CautiousExchange):
     def finish(self, last: Action) -> None:
         """Ends the run's code, with all its tasks. The action is a `finish` or a `continue_as_new`."""
         request = last.finish
+        self._flush_text(0)
         if self.history.unmatched:
             self._drop_what_may_be()
         if first := next(iter(self.history.unmatched.values()), None):
@@ -174,7 +180,11 @@ class Journal(CautiousExchange):
     async def _attempt(self, call: Call) -> None:
         assert call.attempt
         async with self._host.attempt(call) as call.permit:
-            attempted = await call.attempt(call)
+            try:
+                attempted = await call.attempt(call)
+            finally:
+                if self._streams:
+                    self._flush_text(call.number)
             call.is_on_record = True
             if attempted.HasField("retry"):
                 call.failures += 1

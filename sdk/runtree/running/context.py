@@ -31,10 +31,12 @@ from runtree.v1.action_pb2 import Action, Ask, Outcome, Receive, Retry
 from runtree.v1.run_pb2 import Usage
 from runtree.values import check_text, object_payload, with_files
 from runtree.values.files import File
+from runtree.values.secrets import check_name, hidden, refuse_secrets
 from runtree.values.shapes import Shape
 
 if TYPE_CHECKING:
     import httpx2
+    from pydantic import SecretStr
 
 ONCE = Policy()
 
@@ -295,6 +297,10 @@ class Context(Transparent):
             ask.schema_payload.CopyFrom(object_payload(schema, "schema"))
         return talk.value_of((await self._call(QUESTION, Action(ask=ask))).answer)
 
+    async def secret(self, name: str) -> "SecretStr":
+        """The user's secret, or else the tenant's. If there is none it asks, and waits until one is put."""
+        return hidden(await self._journal.secret(check_name(name), current_step.get()))
+
     async def continue_as_new(self, input: object = None) -> NoReturn:
         """Ends the function, and starts it again with no history: with this input, or else the same."""
         require_may_continue(self.run_id)
@@ -327,6 +333,8 @@ class Context(Transparent):
         """Sets keys of the state."""
         self._refuse_inside_step()
         state = object_payload({**self._state, **(changes or {}), **more}, "state")
+        if self._journal.secrets:
+            refuse_secrets(self._journal.secrets, state.json.encode(), "the state")
         self._state = with_files(state.json)
         self._report(Action(state_payload=state))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from runtree.agents.definitions import CodeAgent
 from runtree.errors import InvalidRequest
+from runtree.errors.secrets import known_secrets
 from runtree.metered.accounts import current_journal
 from runtree.replay import exceptions
 from runtree.replay.arguments import code_of
@@ -19,6 +20,7 @@ from runtree.tasks.branches import current_branch, drive
 from runtree.v1.action_pb2 import Action
 from runtree.v1.run_service_pb2 import FinishRunRequest
 from runtree.values import check_text, to_payload
+from runtree.values.secrets import refuse_secrets
 
 log = logging.getLogger("runtree.agent")
 
@@ -42,6 +44,8 @@ async def invoke(agent: CodeAgent, journal: Journal) -> None:
     branch.work, branch.evicts = (work := _call(agent, journal)), True
     try:
         last = await drive(scope, branch, work)
+        if journal.secrets:
+            refuse_secrets(journal.secrets, last.SerializeToString(), "what the agent returns")
     except BaseException as exception:  # Even sys.exit() fails only its own run.
         if scope.closed:
             return
@@ -57,6 +61,7 @@ async def _call(agent: CodeAgent, journal: Journal) -> Action:
     ctx = Context(journal, agent.deps)
     running.set(Running(ctx, journal))
     current_journal.set(journal)
+    known_secrets.set(journal.secrets)
     prompt = journal.assignment.assigned.prompt
     given = await load_input(agent.takes, ctx.params, journal) if agent.takes else prompt
     try:

@@ -7,6 +7,7 @@ from runtree.v1 import caller_pb2 as runtree_dot_v1_dot_caller__pb2
 from runtree.v1 import file_pb2 as runtree_dot_v1_dot_file__pb2
 from runtree.v1 import model_call_pb2 as runtree_dot_v1_dot_model__call__pb2
 from runtree.v1 import run_service_pb2 as runtree_dot_v1_dot_run__service__pb2
+from runtree.v1 import secret_pb2 as runtree_dot_v1_dot_secret__pb2
 from runtree.v1 import usage_pb2 as runtree_dot_v1_dot_usage__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -147,6 +148,21 @@ class RunServiceStub:
                 '/runtree.v1.RunService/GetModelCall',
                 request_serializer=runtree_dot_v1_dot_model__call__pb2.GetModelCallRequest.SerializeToString,
                 response_deserializer=runtree_dot_v1_dot_model__call__pb2.GetModelCallResponse.FromString,
+                _registered_method=True)
+        self.PutSecret = channel.unary_unary(
+                '/runtree.v1.RunService/PutSecret',
+                request_serializer=runtree_dot_v1_dot_secret__pb2.PutSecretRequest.SerializeToString,
+                response_deserializer=runtree_dot_v1_dot_secret__pb2.PutSecretResponse.FromString,
+                _registered_method=True)
+        self.ListSecrets = channel.unary_unary(
+                '/runtree.v1.RunService/ListSecrets',
+                request_serializer=runtree_dot_v1_dot_secret__pb2.ListSecretsRequest.SerializeToString,
+                response_deserializer=runtree_dot_v1_dot_secret__pb2.ListSecretsResponse.FromString,
+                _registered_method=True)
+        self.DeleteSecret = channel.unary_unary(
+                '/runtree.v1.RunService/DeleteSecret',
+                request_serializer=runtree_dot_v1_dot_secret__pb2.DeleteSecretRequest.SerializeToString,
+                response_deserializer=runtree_dot_v1_dot_secret__pb2.DeleteSecretResponse.FromString,
                 _registered_method=True)
         self.GetCaller = channel.unary_unary(
                 '/runtree.v1.RunService/GetCaller',
@@ -310,6 +326,27 @@ class RunServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutSecret(self, request, context):
+        """Stores or replaces a secret, and closes the questions that ask for it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSecrets(self, request, context):
+        """Lists secrets, without their values.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteSecret(self, request, context):
+        """Deletes a secret. Repeating it succeeds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetCaller(self, request, context):
         """Tells whom the caller's token stands for.
         """
@@ -424,6 +461,21 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.GetModelCall,
                     request_deserializer=runtree_dot_v1_dot_model__call__pb2.GetModelCallRequest.FromString,
                     response_serializer=runtree_dot_v1_dot_model__call__pb2.GetModelCallResponse.SerializeToString,
+            ),
+            'PutSecret': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutSecret,
+                    request_deserializer=runtree_dot_v1_dot_secret__pb2.PutSecretRequest.FromString,
+                    response_serializer=runtree_dot_v1_dot_secret__pb2.PutSecretResponse.SerializeToString,
+            ),
+            'ListSecrets': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSecrets,
+                    request_deserializer=runtree_dot_v1_dot_secret__pb2.ListSecretsRequest.FromString,
+                    response_serializer=runtree_dot_v1_dot_secret__pb2.ListSecretsResponse.SerializeToString,
+            ),
+            'DeleteSecret': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteSecret,
+                    request_deserializer=runtree_dot_v1_dot_secret__pb2.DeleteSecretRequest.FromString,
+                    response_serializer=runtree_dot_v1_dot_secret__pb2.DeleteSecretResponse.SerializeToString,
             ),
             'GetCaller': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCaller,
@@ -1003,6 +1055,87 @@ class RunService:
             '/runtree.v1.RunService/GetModelCall',
             runtree_dot_v1_dot_model__call__pb2.GetModelCallRequest.SerializeToString,
             runtree_dot_v1_dot_model__call__pb2.GetModelCallResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutSecret(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtree.v1.RunService/PutSecret',
+            runtree_dot_v1_dot_secret__pb2.PutSecretRequest.SerializeToString,
+            runtree_dot_v1_dot_secret__pb2.PutSecretResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSecrets(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtree.v1.RunService/ListSecrets',
+            runtree_dot_v1_dot_secret__pb2.ListSecretsRequest.SerializeToString,
+            runtree_dot_v1_dot_secret__pb2.ListSecretsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteSecret(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtree.v1.RunService/DeleteSecret',
+            runtree_dot_v1_dot_secret__pb2.DeleteSecretRequest.SerializeToString,
+            runtree_dot_v1_dot_secret__pb2.DeleteSecretResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -9,6 +9,7 @@ from runtree.v1 import caller_pb2 as _caller_pb2
 from runtree.v1 import file_pb2 as _file_pb2
 from runtree.v1 import model_call_pb2 as _model_call_pb2
 from runtree.v1 import run_service_pb2 as _run_service_pb2
+from runtree.v1 import secret_pb2 as _secret_pb2
 from runtree.v1 import usage_pb2 as _usage_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -84,6 +85,12 @@ class RunServiceStub:
     """Sums tokens and cost over a period, by day, agent, model, user or label."""
     GetModelCall: _grpc.UnaryUnaryMultiCallable[_model_call_pb2.GetModelCallRequest, _model_call_pb2.GetModelCallResponse]
     """Tells what one of a run's model calls was sent, and what it answered."""
+    PutSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.PutSecretRequest, _secret_pb2.PutSecretResponse]
+    """Stores or replaces a secret, and closes the questions that ask for it."""
+    ListSecrets: _grpc.UnaryUnaryMultiCallable[_secret_pb2.ListSecretsRequest, _secret_pb2.ListSecretsResponse]
+    """Lists secrets, without their values."""
+    DeleteSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.DeleteSecretRequest, _secret_pb2.DeleteSecretResponse]
+    """Deletes a secret. Repeating it succeeds."""
     GetCaller: _grpc.UnaryUnaryMultiCallable[_caller_pb2.GetCallerRequest, _caller_pb2.GetCallerResponse]
     """Tells whom the caller's token stands for."""
 
@@ -139,6 +146,12 @@ class RunServiceAsyncStub(RunServiceStub):
     """Sums tokens and cost over a period, by day, agent, model, user or label."""
     GetModelCall: _aio.UnaryUnaryMultiCallable[_model_call_pb2.GetModelCallRequest, _model_call_pb2.GetModelCallResponse]  # type: ignore[assignment]
     """Tells what one of a run's model calls was sent, and what it answered."""
+    PutSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.PutSecretRequest, _secret_pb2.PutSecretResponse]  # type: ignore[assignment]
+    """Stores or replaces a secret, and closes the questions that ask for it."""
+    ListSecrets: _aio.UnaryUnaryMultiCallable[_secret_pb2.ListSecretsRequest, _secret_pb2.ListSecretsResponse]  # type: ignore[assignment]
+    """Lists secrets, without their values."""
+    DeleteSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.DeleteSecretRequest, _secret_pb2.DeleteSecretResponse]  # type: ignore[assignment]
+    """Deletes a secret. Repeating it succeeds."""
     GetCaller: _aio.UnaryUnaryMultiCallable[_caller_pb2.GetCallerRequest, _caller_pb2.GetCallerResponse]  # type: ignore[assignment]
     """Tells whom the caller's token stands for."""
 
@@ -317,6 +330,30 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_model_call_pb2.GetModelCallResponse, _abc.Awaitable[_model_call_pb2.GetModelCallResponse]]:
         """Tells what one of a run's model calls was sent, and what it answered."""
+
+    @_abc_1.abstractmethod
+    def PutSecret(
+        self,
+        request: _secret_pb2.PutSecretRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_secret_pb2.PutSecretResponse, _abc.Awaitable[_secret_pb2.PutSecretResponse]]:
+        """Stores or replaces a secret, and closes the questions that ask for it."""
+
+    @_abc_1.abstractmethod
+    def ListSecrets(
+        self,
+        request: _secret_pb2.ListSecretsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_secret_pb2.ListSecretsResponse, _abc.Awaitable[_secret_pb2.ListSecretsResponse]]:
+        """Lists secrets, without their values."""
+
+    @_abc_1.abstractmethod
+    def DeleteSecret(
+        self,
+        request: _secret_pb2.DeleteSecretRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_secret_pb2.DeleteSecretResponse, _abc.Awaitable[_secret_pb2.DeleteSecretResponse]]:
+        """Deletes a secret. Repeating it succeeds."""
 
     @_abc_1.abstractmethod
     def GetCaller(

@@ -567,6 +567,7 @@ class Command(_message.Message):
     ACT_FIELD_NUMBER: _builtins.int
     SEND_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
     WORKER_ID_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
@@ -630,6 +631,10 @@ class Command(_message.Message):
         """AnswerQuestion."""
 
     @_builtins.property
+    def secret(self) -> Global___SecretNews:
+        """What was found of a secret."""
+
+    @_builtins.property
     def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The scopes of the caller who answers."""
 
@@ -651,6 +656,7 @@ class Command(_message.Message):
         act: _worker_service_pb2.ActRequest.Run | None = ...,
         send: _run_service_pb2.SendMessageRequest | None = ...,
         answer: _run_service_pb2.AnswerQuestionRequest | None = ...,
+        secret: Global___SecretNews | None = ...,
         worker_id: _builtins.str = ...,
         protocol: _builtins.int = ...,
         user: _builtins.str = ...,
@@ -658,15 +664,49 @@ class Command(_message.Message):
         authenticated: _builtins.bool = ...,
         earlier: Global___MessageKept | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["act", b"act", "answer", b"answer", "cancel", b"cancel", "claim", b"claim", "earlier", b"earlier", "finish", b"finish", "kind", b"kind", "pause", b"pause", "poll", b"poll", "resume", b"resume", "send", b"send", "spawn", b"spawn"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["act", b"act", "answer", b"answer", "cancel", b"cancel", "claim", b"claim", "earlier", b"earlier", "finish", b"finish", "kind", b"kind", "pause", b"pause", "poll", b"poll", "resume", b"resume", "secret", b"secret", "send", b"send", "spawn", b"spawn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["act", b"act", "answer", b"answer", "authenticated", b"authenticated", "cancel", b"cancel", "claim", b"claim", "earlier", b"earlier", "finish", b"finish", "kind", b"kind", "pause", b"pause", "poll", b"poll", "protocol", b"protocol", "resume", b"resume", "run_id", b"run_id", "scopes", b"scopes", "send", b"send", "spawn", b"spawn", "user", b"user", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["act", b"act", "answer", b"answer", "authenticated", b"authenticated", "cancel", b"cancel", "claim", b"claim", "earlier", b"earlier", "finish", b"finish", "kind", b"kind", "pause", b"pause", "poll", b"poll", "protocol", b"protocol", "resume", b"resume", "run_id", b"run_id", "scopes", b"scopes", "secret", b"secret", "send", b"send", "spawn", b"spawn", "user", b"user", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawn", "poll", "finish", "cancel", "pause", "resume", "claim", "act", "send", "answer"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawn", "poll", "finish", "cancel", "pause", "resume", "claim", "act", "send", "answer", "secret"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
+
+@_typing.final
+class SecretNews(_message.Message):
+    """Whether a secret is there. Its value is in no command."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    IS_THERE_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    DURING_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its name."""
+    is_there: _builtins.bool
+    """The run's user or tenant has it."""
+    attempt: _builtins.int
+    """If a worker asks, its claim of the run."""
+    during: _builtins.int
+    """From inside a step, that step's number."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        is_there: _builtins.bool = ...,
+        attempt: _builtins.int = ...,
+        during: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "during", b"during", "is_there", b"is_there", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SecretNews: _TypeAlias = SecretNews  # noqa: Y015
 
 @_typing.final
 class CommandReply(_message.Message):
@@ -683,6 +723,7 @@ class CommandReply(_message.Message):
     GRANTS_FIELD_NUMBER: _builtins.int
     ORIGINALS_FIELD_NUMBER: _builtins.int
     RESPONSE_FIELD_NUMBER: _builtins.int
+    ASKED_FIELD_NUMBER: _builtins.int
     call: _builtins.int
     """The call that a spawn or poll opened."""
     attempt: _builtins.int
@@ -691,6 +732,8 @@ class CommandReply(_message.Message):
     """After a worker's actions, the run may start no step."""
     response: _builtins.bytes
     """The RPC's serialized response, if it is ready and small. Its sender then need not read the tree."""
+    asked: _builtins.bool
+    """News of a secret has raised a question."""
     @_builtins.property
     def error(self) -> _run_pb2.Error:
         """Why the command was refused."""
@@ -723,10 +766,11 @@ class CommandReply(_message.Message):
         grants: _abc.Iterable[_action_pb2.Grant] | None = ...,
         originals: _abc.Iterable[_worker_service_pb2.RecordedCall] | None = ...,
         response: _builtins.bytes | None = ...,
+        asked: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_response", b"_response", "answer", b"answer", "error", b"error", "response", b"response", "sent", b"sent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_response", b"_response", "answer", b"answer", "attempt", b"attempt", "call", b"call", "error", b"error", "grants", b"grants", "halted", b"halted", "originals", b"originals", "response", b"response", "sent", b"sent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_response", b"_response", "answer", b"answer", "asked", b"asked", "attempt", b"attempt", "call", b"call", "error", b"error", "grants", b"grants", "halted", b"halted", "originals", b"originals", "response", b"response", "sent", b"sent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__response: _TypeAlias = _typing.Literal["response"]  # noqa: Y015
     _WhichOneofArgType__response: _TypeAlias = _typing.Literal["_response", b"_response"]  # noqa: Y015

@@ -27,7 +27,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from runtree.v1 import payload_pb2 as runtree_dot_v1_dot_payload__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15runtree/v1/talk.proto\x12\nruntree.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18runtree/v1/payload.proto\"\xac\x01\n\x07Message\x12\x0c\n\x04text\x18\x01 \x01(\t\x12#\n\ttext_blob\x18- \x01(\x0b\x32\x10.runtree.v1.Blob\x12$\n\x04\x64\x61ta\x18\x02 \x01(\x0b\x32\x16.google.protobuf.Value\x12)\n\x0c\x64\x61ta_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12\r\n\x05topic\x18\x03 \x01(\t\x12\x0e\n\x06sender\x18\x04 \x01(\t\"\xb6\x03\n\x08Question\x12\x13\n\x0bquestion_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12&\n\x04kind\x18\x03 \x01(\x0e\x32\x18.runtree.v1.QuestionKind\x12\x0c\n\x04text\x18\x04 \x01(\t\x12\x0c\n\x04tool\x18\x05 \x01(\t\x12*\n\targuments\x18\x06 \x01(\x0b\x32\x17.google.protobuf.Struct\x12.\n\x11\x61rguments_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12\'\n\x06schema\x18\x07 \x01(\x0b\x32\x17.google.protobuf.Struct\x12+\n\x0eschema_payload\x18) \x01(\x0b\x32\x13.runtree.v1.Payload\x12,\n\x08\x64\x65\x61\x64line\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x61gent\x18\t \x01(\t\x12\x18\n\x10needs_other_user\x18\n \x01(\x08\x12\x14\n\x0ctool_call_id\x18\x0b \x01(\t\x12\x14\n\x0c\x61gents_above\x18\x0c \x03(\t\x12\x0c\n\x04user\x18\r \x01(\t\"\xc9\x01\n\x06\x41nswer\x12\x13\n\x0bquestion_id\x18\x01 \x01(\t\x12$\n\x07verdict\x18\x02 \x01(\x0e\x32\x13.runtree.v1.Verdict\x12%\n\x05value\x18\x03 \x01(\x0b\x32\x16.google.protobuf.Value\x12*\n\rvalue_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12\x0f\n\x07\x63omment\x18\x04 \x01(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t*\xad\x01\n\x0cQuestionKind\x12\x1d\n\x19QUESTION_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11QUESTION_KIND_ASK\x10\x01\x12\x16\n\x12QUESTION_KIND_TOOL\x10\x02\x12\x19\n\x15QUESTION_KIND_FAN_OUT\x10\x03\x12\x18\n\x14QUESTION_KIND_BUDGET\x10\x04\x12\x1a\n\x16QUESTION_KIND_MISMATCH\x10\x05*y\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x14\n\x10VERDICT_APPROVED\x10\x01\x12\x13\n\x0fVERDICT_REFUSED\x10\x02\x12\x13\n\x0fVERDICT_EXPIRED\x10\x03\x12\x15\n\x11VERDICT_WITHDRAWN\x10\x04\x42\x18P\x01Z\x14runtree/v1;runtreev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15runtree/v1/talk.proto\x12\nruntree.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18runtree/v1/payload.proto\"\xac\x01\n\x07Message\x12\x0c\n\x04text\x18\x01 \x01(\t\x12#\n\ttext_blob\x18- \x01(\x0b\x32\x10.runtree.v1.Blob\x12$\n\x04\x64\x61ta\x18\x02 \x01(\x0b\x32\x16.google.protobuf.Value\x12)\n\x0c\x64\x61ta_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12\r\n\x05topic\x18\x03 \x01(\t\x12\x0e\n\x06sender\x18\x04 \x01(\t\"\xd8\x03\n\x08Question\x12\x13\n\x0bquestion_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12&\n\x04kind\x18\x03 \x01(\x0e\x32\x18.runtree.v1.QuestionKind\x12\x0c\n\x04text\x18\x04 \x01(\t\x12\x0c\n\x04tool\x18\x05 \x01(\t\x12*\n\targuments\x18\x06 \x01(\x0b\x32\x17.google.protobuf.Struct\x12.\n\x11\x61rguments_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12\'\n\x06schema\x18\x07 \x01(\x0b\x32\x17.google.protobuf.Struct\x12+\n\x0eschema_payload\x18) \x01(\x0b\x32\x13.runtree.v1.Payload\x12,\n\x08\x64\x65\x61\x64line\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x61gent\x18\t \x01(\t\x12\x18\n\x10needs_other_user\x18\n \x01(\x08\x12\x14\n\x0ctool_call_id\x18\x0b \x01(\t\x12\x14\n\x0c\x61gents_above\x18\x0c \x03(\t\x12\x0c\n\x04user\x18\r \x01(\t\x12\x0f\n\x06secret\x18\xc8\x01 \x01(\t\x12\x0f\n\x06\x64uring\x18\xc9\x01 \x01(\r\"\xc9\x01\n\x06\x41nswer\x12\x13\n\x0bquestion_id\x18\x01 \x01(\t\x12$\n\x07verdict\x18\x02 \x01(\x0e\x32\x13.runtree.v1.Verdict\x12%\n\x05value\x18\x03 \x01(\x0b\x32\x16.google.protobuf.Value\x12*\n\rvalue_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12\x0f\n\x07\x63omment\x18\x04 \x01(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t*\xc7\x01\n\x0cQuestionKind\x12\x1d\n\x19QUESTION_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11QUESTION_KIND_ASK\x10\x01\x12\x16\n\x12QUESTION_KIND_TOOL\x10\x02\x12\x19\n\x15QUESTION_KIND_FAN_OUT\x10\x03\x12\x18\n\x14QUESTION_KIND_BUDGET\x10\x04\x12\x1a\n\x16QUESTION_KIND_MISMATCH\x10\x05\x12\x18\n\x14QUESTION_KIND_SECRET\x10\x06*y\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x14\n\x10VERDICT_APPROVED\x10\x01\x12\x13\n\x0fVERDICT_REFUSED\x10\x02\x12\x13\n\x0fVERDICT_EXPIRED\x10\x03\x12\x15\n\x11VERDICT_WITHDRAWN\x10\x04\x42\x18P\x01Z\x14runtree/v1;runtreev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,14 +35,14 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'runtree.v1.talk_pb2', _glob
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024runtree/v1;runtreev1'
-  _globals['_QUESTIONKIND']._serialized_start=947
-  _globals['_QUESTIONKIND']._serialized_end=1120
-  _globals['_VERDICT']._serialized_start=1122
-  _globals['_VERDICT']._serialized_end=1243
+  _globals['_QUESTIONKIND']._serialized_start=981
+  _globals['_QUESTIONKIND']._serialized_end=1180
+  _globals['_VERDICT']._serialized_start=1182
+  _globals['_VERDICT']._serialized_end=1303
   _globals['_MESSAGE']._serialized_start=127
   _globals['_MESSAGE']._serialized_end=299
   _globals['_QUESTION']._serialized_start=302
-  _globals['_QUESTION']._serialized_end=740
-  _globals['_ANSWER']._serialized_start=743
-  _globals['_ANSWER']._serialized_end=944
+  _globals['_QUESTION']._serialized_end=774
+  _globals['_ANSWER']._serialized_start=777
+  _globals['_ANSWER']._serialized_end=978
 # @@protoc_insertion_point(module_scope)

@@ -40,6 +40,8 @@ class _QuestionKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Question
     """A budget has run out, and may be raised."""
     QUESTION_KIND_MISMATCH: _QuestionKind.ValueType  # 5
     """A run is parked, as its code no longer matches its history. Only the scope `admin` sees this kind."""
+    QUESTION_KIND_SECRET: _QuestionKind.ValueType  # 6
+    """A run lacks a secret. PutSecret closes this kind, and AnswerQuestion can only refuse it."""
 
 class QuestionKind(_QuestionKind, metaclass=_QuestionKindEnumTypeWrapper):
     """What a question is about."""
@@ -56,6 +58,8 @@ QUESTION_KIND_BUDGET: QuestionKind.ValueType  # 4
 """A budget has run out, and may be raised."""
 QUESTION_KIND_MISMATCH: QuestionKind.ValueType  # 5
 """A run is parked, as its code no longer matches its history. Only the scope `admin` sees this kind."""
+QUESTION_KIND_SECRET: QuestionKind.ValueType  # 6
+"""A run lacks a secret. PutSecret closes this kind, and AnswerQuestion can only refuse it."""
 Global___QuestionKind: _TypeAlias = QuestionKind  # noqa: Y015
 
 class _Verdict:
@@ -159,6 +163,8 @@ class Question(_message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     AGENTS_ABOVE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    DURING_FIELD_NUMBER: _builtins.int
     question_id: _builtins.str
     """What AnswerQuestion takes."""
     run_id: _builtins.str
@@ -177,6 +183,10 @@ class Question(_message.Message):
     """The model's tool call that waits for it, if one does."""
     user: _builtins.str
     """Who started its tree."""
+    secret: _builtins.str
+    """The name of the secret that is lacking."""
+    during: _builtins.int
+    """The number of the step that waits for that secret, if one does."""
     @_builtins.property
     def arguments(self) -> _struct_pb2.Struct:
         """What an approval without a value approves: a tool's arguments, or the new budget."""
@@ -219,10 +229,12 @@ class Question(_message.Message):
         tool_call_id: _builtins.str = ...,
         agents_above: _abc.Iterable[_builtins.str] | None = ...,
         user: _builtins.str = ...,
+        secret: _builtins.str = ...,
+        during: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "arguments_payload", b"arguments_payload", "deadline", b"deadline", "schema", b"schema", "schema_payload", b"schema_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "agents_above", b"agents_above", "arguments", b"arguments", "arguments_payload", b"arguments_payload", "deadline", b"deadline", "kind", b"kind", "needs_other_user", b"needs_other_user", "question_id", b"question_id", "run_id", b"run_id", "schema", b"schema", "schema_payload", b"schema_payload", "text", b"text", "tool", b"tool", "tool_call_id", b"tool_call_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "agents_above", b"agents_above", "arguments", b"arguments", "arguments_payload", b"arguments_payload", "deadline", b"deadline", "during", b"during", "kind", b"kind", "needs_other_user", b"needs_other_user", "question_id", b"question_id", "run_id", b"run_id", "schema", b"schema", "schema_payload", b"schema_payload", "secret", b"secret", "text", b"text", "tool", b"tool", "tool_call_id", b"tool_call_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

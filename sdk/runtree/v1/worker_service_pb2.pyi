@@ -186,7 +186,7 @@ class RunUpdate(_message.Message):
     dropped: _builtins.bool
     """The run is no longer this worker's, as after a cancel or a timeout: stop its code."""
     resumed: _builtins.bool
-    """The run was resumed or its budget decided, so ask again for the attempts that were refused."""
+    """The run was resumed, or its budget or a secret decided, so ask again for what was refused or missing."""
     admitted: _builtins.bool
     """A step that follows at once from this news, with no action before it, need not ask."""
     parked: _builtins.bool

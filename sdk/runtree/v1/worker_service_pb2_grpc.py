@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from runtree.v1 import secret_pb2 as runtree_dot_v1_dot_secret__pb2
 from runtree.v1 import worker_service_pb2 as runtree_dot_v1_dot_worker__service__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -56,6 +57,11 @@ class WorkerServiceStub:
                 request_serializer=runtree_dot_v1_dot_worker__service__pb2.HoldLimitRequest.SerializeToString,
                 response_deserializer=runtree_dot_v1_dot_worker__service__pb2.HoldLimitResponse.FromString,
                 _registered_method=True)
+        self.GetSecret = channel.unary_unary(
+                '/runtree.v1.WorkerService/GetSecret',
+                request_serializer=runtree_dot_v1_dot_secret__pb2.GetSecretRequest.SerializeToString,
+                response_deserializer=runtree_dot_v1_dot_secret__pb2.GetSecretResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -93,6 +99,13 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetSecret(self, request, context):
+        """Gives a secret to the worker that holds the run. Any other gets CLAIM_LOST.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -115,6 +128,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.HoldLimit,
                     request_deserializer=runtree_dot_v1_dot_worker__service__pb2.HoldLimitRequest.FromString,
                     response_serializer=runtree_dot_v1_dot_worker__service__pb2.HoldLimitResponse.SerializeToString,
+            ),
+            'GetSecret': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSecret,
+                    request_deserializer=runtree_dot_v1_dot_secret__pb2.GetSecretRequest.FromString,
+                    response_serializer=runtree_dot_v1_dot_secret__pb2.GetSecretResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -227,6 +245,33 @@ class WorkerService:
             '/runtree.v1.WorkerService/HoldLimit',
             runtree_dot_v1_dot_worker__service__pb2.HoldLimitRequest.SerializeToString,
             runtree_dot_v1_dot_worker__service__pb2.HoldLimitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSecret(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtree.v1.WorkerService/GetSecret',
+            runtree_dot_v1_dot_secret__pb2.GetSecretRequest.SerializeToString,
+            runtree_dot_v1_dot_secret__pb2.GetSecretResponse.FromString,
             options,
             channel_credentials,
             insecure,

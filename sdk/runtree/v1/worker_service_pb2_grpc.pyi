@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from runtree.v1 import secret_pb2 as _secret_pb2
 from runtree.v1 import worker_service_pb2 as _worker_service_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -47,6 +48,8 @@ class WorkerServiceStub:
     """Act, for a request that is too large for one message."""
     HoldLimit: _grpc.UnaryStreamMultiCallable[_worker_service_pb2.HoldLimitRequest, _worker_service_pb2.HoldLimitResponse]
     """Waits for a shared limit, and holds it from the one message until the call is cancelled."""
+    GetSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.GetSecretRequest, _secret_pb2.GetSecretResponse]
+    """Gives a secret to the worker that holds the run. Any other gets CLAIM_LOST."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -67,6 +70,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """Act, for a request that is too large for one message."""
     HoldLimit: _aio.UnaryStreamMultiCallable[_worker_service_pb2.HoldLimitRequest, _worker_service_pb2.HoldLimitResponse]  # type: ignore[assignment]
     """Waits for a shared limit, and holds it from the one message until the call is cancelled."""
+    GetSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.GetSecretRequest, _secret_pb2.GetSecretResponse]  # type: ignore[assignment]
+    """Gives a secret to the worker that holds the run. Any other gets CLAIM_LOST."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs agents outside the server, in any language. Its streams take the header
@@ -108,5 +113,13 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_service_pb2.HoldLimitResponse], _abc.AsyncIterator[_worker_service_pb2.HoldLimitResponse]]:
         """Waits for a shared limit, and holds it from the one message until the call is cancelled."""
+
+    @_abc_1.abstractmethod
+    def GetSecret(
+        self,
+        request: _secret_pb2.GetSecretRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_secret_pb2.GetSecretResponse, _abc.Awaitable[_secret_pb2.GetSecretResponse]]:
+        """Gives a secret to the worker that holds the run. Any other gets CLAIM_LOST."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

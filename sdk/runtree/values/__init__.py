@@ -86,6 +86,8 @@ def plain(data: object, field: str, depth: int = 0) -> Any:
         return plain(dump_model(data, field), field, depth)
     if dataclasses.is_dataclass(data):
         return plain({f.name: getattr(data, f.name) for f in dataclasses.fields(data)}, field, depth)
+    if hasattr(data, "get_secret_value"):
+        raise refusal("INVALID_FIELD", "a secret is never stored: get it where it is used", field)
     raise refusal("INVALID_FIELD", f"a {type(data).__name__} cannot be stored as JSON", field)
 
 

@@ -13,9 +13,9 @@ from runtree.admission.in_flight import InFlight
 from runtree.admission.permits import Permit, Permits
 from runtree.admission.queues import QueueTime, Start, unlimited
 from runtree.agents.definitions import CodeAgent
-from runtree.errors import RuntreeError, refusal
+from runtree.errors import AccessDenied, RuntreeError, Unavailable, refusal
 from runtree.replay import files
-from runtree.replay.calls import Call
+from runtree.replay.calls import Call, Wait
 from runtree.replay.journal import Journal
 from runtree.running.invoke import invoke
 from runtree.runs import MAX_ACTION_BYTES
@@ -23,6 +23,7 @@ from runtree.tasks.scope import Scope
 from runtree.v1.action_pb2 import Action, Grant
 from runtree.v1.event_pb2 import HeldUp
 from runtree.v1.run_service_pb2 import FinishRunRequest
+from runtree.v1.secret_pb2 import GetSecretRequest, GetSecretResponse
 from runtree.v1.worker_service_pb2 import ActResponse, RecordedCall, RunUpdate
 from runtree.values.files import Tray
 from runtree.worker.limits import RemoteLimits
@@ -43,6 +44,8 @@ class Outlet(Protocol):
     limits: RemoteLimits
 
     def waiting(self, run: "WorkerHost") -> AbstractContextManager[None]: ...
+
+    async def get_secret(self, request: GetSecretRequest) -> GetSecretResponse: ...
 
     def post(self, run: "WorkerHost", action: Action, answer: Answer | None = None) -> None: ...
 
@@ -162,6 +165,23 @@ class WorkerHost:
             permit.give_up()
             await asyncio.sleep(pause)
             pause = min(2 * pause, MAX_POLL_SECONDS)
+
+    async def find_secret(self, name: str, during: int) -> str | Wait:
+        request = GetSecretRequest(run_id=self.run_id, attempt=self.claim, name=name, during=during)
+        resumed = self._resumed
+
+        async def wait() -> None:
+            with self._line.waiting(self):
+                await resumed.wait()
+
+        while True:
+            try:
+                return (await self._line.get_secret(request)).value or wait
+            except RuntreeError as error:
+                # The code must not see what is about the worker. If that lasts, the run is dropped.
+                if not (isinstance(error, Unavailable | AccessDenied) or error.reason == "CLAIM_LOST"):
+                    raise
+            await asyncio.sleep(MAX_POLL_SECONDS)
 
     async def _ask(self, action: Action) -> ActResponse:
         answer: Answer = asyncio.get_running_loop().create_future()

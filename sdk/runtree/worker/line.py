@@ -20,6 +20,7 @@ from runtree.client.files import RemoteShelf
 from runtree.errors import Unavailable, refusal
 from runtree.v1 import worker_service_pb2 as rpc
 from runtree.v1.action_pb2 import Action
+from runtree.v1.secret_pb2 import GetSecretRequest, GetSecretResponse
 from runtree.v1.worker_service_pb2_grpc import WorkerServiceStub
 from runtree.worker.host import Answer, WorkerHost
 from runtree.worker.limits import RemoteLimits
@@ -95,7 +96,7 @@ class Line:
 
     @contextmanager
     def waiting(self, run: WorkerHost) -> Iterator[None]:
-        """Around a wait for a limit. The server hears of it, and lets another run have the capacity."""
+        """Around a wait for a limit or a secret. The server then lets another run have the capacity."""
         self._waiting[run] += 1
         self._has_mail.set()
         try:
@@ -108,6 +109,11 @@ class Line:
     def post(self, run: WorkerHost, action: Action | None, answer: Answer | None = None) -> None:
         self._outbox.append((run, action, answer))
         self._has_mail.set()
+
+    async def get_secret(self, request: GetSecretRequest) -> GetSecretResponse:
+        request.worker_id = self.worker_id
+        response: GetSecretResponse = await self._connection.call(WorkerServiceStub, "GetSecret", request)
+        return response
 
     async def _receive(self, hello: rpc.ServeAgentsRequest) -> None:
         async with aclosing(

@@ -6,6 +6,7 @@ import { type CallOptions, type ClientOptions, Connection } from "./connection.j
 import type { Agent } from "./gen/runtree/v1/agent_service_pb.js";
 import type { Run, RunStatus } from "./gen/runtree/v1/run_pb.js";
 import type { RunFilterSchema } from "./gen/runtree/v1/run_service_pb.js";
+import type { Secret } from "./gen/runtree/v1/secret_pb.js";
 import type { Answer, Question } from "./gen/runtree/v1/talk_pb.js";
 import { type GetUsageResponse, UsageGroup } from "./gen/runtree/v1/usage_pb.js";
 import { resultOf, RunHandle } from "./handle.js";
@@ -15,6 +16,11 @@ import { toPayload } from "./values.js";
 
 export interface StartOptions extends Options, CallOptions {
   idempotencyTtlSeconds?: number;
+}
+
+export interface SecretOptions extends CallOptions {
+  /** The tenant's, in place of your own. This needs the scope `admin`. */
+  forTenant?: boolean;
 }
 
 type Filter = Omit<MessageInitShape<typeof RunFilterSchema>, "statuses" | "$typeName"> & {
@@ -116,6 +122,21 @@ export class Client {
     const { groupBy = [], signal, ...period } = options;
     const request = { ...period, groupBy: groupBy.map((group) => oneOf(GROUPS, group, "group_by")) };
     return this.#connection.call((runs) => runs.getUsage(request), signal);
+  }
+
+  /** Stores or replaces a secret. Runs that wait for it go on. */
+  async putSecret(name: string, value: string, { forTenant, signal }: SecretOptions = {}): Promise<Secret> {
+    return (await this.#connection.call((runs) => runs.putSecret({ name, value, forTenant }), signal)).secret!;
+  }
+
+  /** Their names and times. No call gives a value back. */
+  async listSecrets({ forTenant, signal }: SecretOptions = {}): Promise<Secret[]> {
+    return (await this.#connection.call((runs) => runs.listSecrets({ forTenant }), signal)).secrets;
+  }
+
+  /** Whether it was there. */
+  async deleteSecret(name: string, { forTenant, signal }: SecretOptions = {}): Promise<boolean> {
+    return (await this.#connection.call((runs) => runs.deleteSecret({ name, forTenant }), signal)).existed;
   }
 
   listAgents({ signal }: CallOptions = {}): Promise<Agent[]> {

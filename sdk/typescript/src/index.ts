@@ -1,4 +1,4 @@
-export { Client, type StartOptions } from "./client.js";
+export { Client, type SecretOptions, type StartOptions } from "./client.js";
 export type { CallOptions, ClientOptions } from "./connection.js";
 export {
   AccessDenied,

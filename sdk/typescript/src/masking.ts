@@ -3,7 +3,8 @@
  * The Python SDK's masking.py is its twin. tests/support/masking.json holds both to the same results.
  */
 
-const MASK = "***";
+import { type KnownSecrets, MASK } from "./known-secrets.js";
+
 // A shorter value is likely to be a placeholder, and masking it would garble ordinary words.
 const MIN_SECRET_CHARS = 12;
 const SECRET_VARIABLE = /(_KEY|_TOKEN|_SECRET|_PASSWORD|PGPASSWORD)$/i;
@@ -58,8 +59,21 @@ const SECRET_PAIR = new RegExp(
   "i",
 );
 
+let ofRun: KnownSecrets | undefined;
+
+/** While `describe` runs, a run's own secrets are masked too. */
+export function withSecrets<T>(secrets: KnownSecrets, describe: () => T): T {
+  ofRun = secrets;
+  try {
+    return describe();
+  } finally {
+    ofRun = undefined;
+  }
+}
+
 /** Call it before `text` is cut, since a part of a secret is not recognised. */
 export function masked(text: string): string {
+  text = ofRun?.masked(text) ?? text;
   if (text.length >= MIN_SECRET_CHARS) {
     for (const secret of secrets()) text = text.replace(spellings(secret), MASK);
   }

@@ -11,12 +11,13 @@ from runtree.admission.permits import Permit
 from runtree.agents.definitions import CodeAgent
 from runtree.errors import Unavailable
 from runtree.replay import files
-from runtree.replay.calls import Call
+from runtree.replay.calls import Call, Wait
 from runtree.replay.journal import Journal
 from runtree.running.invoke import invoke
 from runtree.v1.action_pb2 import Action, Grant
 from runtree.values.files import Tray
 from runtree_service import schemas
+from runtree_service.agents import secrets
 from runtree_service.agents.own_timers import OwnTimers
 from runtree_service.domain import views
 from runtree_service.domain.commands import actions, metering
@@ -125,6 +126,9 @@ class _Host:
 
     def reconsider(self) -> None:
         self._execution.changed.ring()
+
+    async def find_secret(self, name: str, during: int) -> str | Wait:
+        return await secrets.find(self._execution, name, during)
 
     async def reserve(self, action: Action, permit: Permit) -> Grant:
         execution = self._execution

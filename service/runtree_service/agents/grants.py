@@ -1,7 +1,7 @@
 """What an agent file's `tools`, `disallowed_tools` and `approval` come to, among the server's tools."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -47,7 +47,7 @@ def grant(agent: ModelAgent, source: str, tools: Sequence[str], notes: list[str]
             continue
         # A rule such as Read(*.env) cannot be enforced, so it takes away the whole tool.
         forbidden.update(found := _restricted(name, every))
-        if not found and not CLAUDE_CODE_TOOLS.fullmatch(name):
+        if not (found or CLAUDE_CODE_TOOLS.fullmatch(name) or _among_users_own(name, tools)):
             _refuse_slip(name, _forbiddable(agent, tools), source)
             notes.append(f"disallowed_tools: {rule!r} matches no tool, so it takes nothing away")
     if spawnable and (lost := [name for name in DELEGATION if name in forbidden and name not in tools]):
@@ -55,19 +55,40 @@ def grant(agent: ModelAgent, source: str, tools: Sequence[str], notes: list[str]
         spawnable = ()
     granted = []
     for name in agent.tools:
-        granted += [found for found in named(name, tools) if found not in forbidden]
-        if not named(name, tools) and not (name in SPAWN_TOOLS and agent.spawnable):
+        meant_ones = [*named(name, tools), *_among_users_own(name, tools)]
+        granted += [found for found in meant_ones if found not in forbidden]
+        if not meant_ones and not (name in SPAWN_TOOLS and agent.spawnable):
             notes.append(f"the tool {name!r} is not available, so it goes without{_hint(name)}")
     guarded = {name: _restricted(name, every) for name in agent.approval}
-    if unknown := [name for name, found in guarded.items() if not found]:
+    if unknown := [name for name, found in guarded.items() if not (found or _among_users_own(name, tools))]:
         # A misspelt name would leave the real tool unguarded.
         raise SetupError(f"{source}: approval: there is no tool {unknown[0]!r}")
+    approval = [tool for found in guarded.values() for tool in found]
+    if any(tool.endswith("*") for tool in tools):  # Users' own tools are matched once they are listed.
+        approval += [name for name in agent.approval if name not in approval]
     return Grant(
         tools=tuple(dict.fromkeys(granted)),
-        approval=tuple(tool for found in guarded.values() for tool in found),
+        approval=tuple(approval),
         spawnable=spawnable,
         stateful=agent.stateful and STATE_TOOL not in forbidden,
     )
+
+
+def allows(agent: ModelAgent, tool: str) -> bool:
+    """For a tool that a granted MCP server has listed for the run's user."""
+    forbidden = [rule.partition("(")[0].strip() for rule in agent.disallowed_tools]
+    # The agent `general` names none, and has what its spawn lists.
+    is_named = not agent.tools or any(named(name, [tool]) for name in agent.tools)
+    return is_named and not restricts(forbidden, tool)
+
+
+def restricts(names: Iterable[str], tool: str) -> bool:
+    return any(_restricted(name, [tool]) for name in names)
+
+
+def _among_users_own(name: str, tools: Sequence[str]) -> list[str]:
+    """The `mcp__server__*` that a name falls under, of a server whose tools differ from user to user."""
+    return [tool for tool in tools if tool.endswith("*") and name.startswith(tool[:-1])]
 
 
 def _refuse_slip(name: str, granted: Sequence[str], source: str) -> None:

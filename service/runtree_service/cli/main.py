@@ -10,7 +10,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 import typer
 
 from runtree_service import files
-from runtree_service.cli import demo, forks, mcp, operate, runs, schedules, talk, transcript, usage
+from runtree_service.cli import demo, forks, mcp, operate, runs, schedules, secrets, talk, transcript, usage
 from runtree_service.cli import files as file_commands
 from runtree_service.cli.chat import command as chat
 
@@ -25,6 +25,7 @@ for commands in (runs.app, chat.app, talk.app, forks.app, transcript.app, usage.
 app.add_typer(mcp.app)
 app.add_typer(file_commands.app, name="file")
 app.add_typer(schedules.app, name="schedule")
+app.add_typer(secrets.app, name="secret")
 
 
 def main() -> None:

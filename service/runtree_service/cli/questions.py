@@ -38,6 +38,10 @@ def describe(question: pb.Question) -> str:
 
 
 def how_to_answer(question: pb.Question) -> str:
+    if question.kind == pb.QUESTION_KIND_SECRET:
+        return (
+            f"  runtree secret put {question.secret}    # or: runtree answer {question.question_id} --refuse"
+        )
     answer = "VALUE" if question.kind == pb.QUESTION_KIND_ASK else "--approve"
     return f"  runtree answer {question.question_id} {answer}    # or --refuse"
 

@@ -116,6 +116,9 @@ class _Listener:
     def reconsider(self) -> None:
         pass
 
+    async def find_secret(self, name: str, during: int) -> str:
+        return f"stand-in-for-{name}"  # Calls are known by a secret's name.
+
     async def reserve(self, action: Action, permit: Permit) -> Grant:
         return await asyncio.Future[Grant]()
 

@@ -104,6 +104,8 @@ async def answer(
         fail("standard input is empty")
     async with await connect(server, token, tls) as client:
         question = await _find(client, question_id) if values else None
+        if question and question.kind == pb.QUESTION_KIND_SECRET:
+            fail(f"this question takes no value: run `runtree secret put {question.secret}`")
         if question and question.kind != pb.QUESTION_KIND_ASK:
             if not approve:
                 fail("this question needs --approve or --refuse. A value only edits what is approved.")

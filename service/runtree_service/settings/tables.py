@@ -1,5 +1,6 @@
 """The tables of runtree.toml. An agent file shares some of them."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -11,9 +12,11 @@ from pydantic import (
     model_validator,
 )
 
+from runtree.errors.secrets import NAME
 from runtree.v1.run_pb2 import SpawnPolicy
 
 Principal = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$", max_length=128)]
+SECRET = re.compile(rf"\$\{{secret:({NAME.pattern})\}}")
 
 
 class Table(BaseModel):
@@ -49,10 +52,25 @@ class ProviderTable(Table):
     """Where it is. Unset is the maker's own service, or what the maker's `*_BASE_URL` variable says."""
     api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
     """The environment variable that holds its key."""
+    api_key: str | None = None
+    """`${secret:NAME}`, for each user's own key: see [secrets](../guides/secrets.md)."""
     max_completion_tokens: bool | None = None
     """Send the output cap under this name, not `max_tokens`. Unset does so only to OpenAI itself."""
     prompt_caching: bool = True
     """Ask for it where that is needed. Turn it off for a server that refuses `cache_control`."""
+
+    @property
+    def secret(self) -> str:
+        """The name of the one that is its key, or ""."""
+        return found[1] if (found := SECRET.fullmatch(self.api_key or "")) else ""
+
+    @model_validator(mode="after")
+    def _one_key(self) -> Self:
+        if self.api_key is not None and not self.secret:
+            raise ValueError("api_key takes only ${secret:NAME}: for the server's own key, use api_key_env")
+        if self.api_key and self.api_key_env:
+            raise ValueError("give either api_key or api_key_env")
+        return self
 
 
 class Tuning(Table):
@@ -107,7 +125,9 @@ class McpTable(Table):
     url: str | None = Field(default=None, pattern=r"^https?://")
     """The address of a server on HTTP."""
     headers: dict[str, str] = {}
-    """Its request headers. `$NAME` works here too."""
+    """Its request headers. `$NAME` works here too, and `${secret:NAME}` gives each user their own session."""
+    max_sessions: int = Field(default=256, ge=1)
+    """With a secret in its headers, how many users' idle sessions a replica keeps open."""
     timeout_seconds: float = Field(default=600, gt=0, le=1e9)
     """How long one call may take. It is then cancelled, and the model is told."""
     max_event_bytes: int = Field(default=32 * 2**20, ge=1024)
@@ -123,6 +143,18 @@ class McpTable(Table):
     def _one_transport(self) -> Self:
         if bool(self.command) == bool(self.url):
             raise ValueError("give either command or url")
+        return self
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """The names in its headers."""
+        return tuple(dict.fromkeys(name for text in self.headers.values() for name in SECRET.findall(text)))
+
+    @model_validator(mode="after")
+    def _secrets_in_headers(self) -> Self:
+        rest = [SECRET.sub("", text) if self.url else text for text in self.headers.values()]
+        if any("${secret" in text for text in (*rest, *self.args, *self.env.values(), self.url or "")):
+            raise ValueError("a secret is written ${secret:NAME}, and works only in the headers for a url")
         return self
 
 

@@ -25,6 +25,7 @@ from runtree_service.settings import Settings
 from runtree_service.simulation import models
 from runtree_service.simulation.clock import VirtualClock
 from runtree_service.simulation.director import Director
+from runtree_service.simulation.serving import DEFAULTS
 
 T = TypeVar("T")
 
@@ -179,7 +180,8 @@ async def simulate(
     function, named = (None, model) if isinstance(model, str) else (model, "simulated" if model else "")
     async with AsyncExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="runtree-"))
-        chosen = read_settings({"db": f"sqlite:///{scratch}/test.db", "model": named or "", **settings})
+        own = {"db": f"sqlite:///{scratch}/test.db", "model": named or ""}
+        chosen = read_settings(DEFAULTS | own | settings)
         chosen.allow_any_tenant()
         chosen.rest_after_seconds = FOR_EVER_SECONDS  # A tree at rest would have no alarm to skip to.
         if function:

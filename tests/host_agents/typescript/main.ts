@@ -9,6 +9,7 @@ import "./exact.js";
 import "./guarded.js";
 import { agents } from "./helpers.js";
 import "./interpreter.js";
+import "./keeping.js";
 import "./lingering.js";
 import { loadAgents } from "./load.js";
 import "./own.js";

@@ -20,6 +20,7 @@ const NAMES: Partial<Record<QuestionKind, string>> = {
   [QuestionKind.ASK]: ASK_TOOL,
   [QuestionKind.FAN_OUT]: "approve_fan_out",
   [QuestionKind.BUDGET]: "raise_budget",
+  [QuestionKind.SECRET]: "put_secret",
 };
 /** The server runs every tool, and the page knows no types for them. */
 const OURS = { dynamic: true, providerExecuted: true };
@@ -91,8 +92,8 @@ export class Reply {
     const isOwn = runId === this.runId && toolCallId && [QuestionKind.TOOL, QuestionKind.ASK].includes(kind);
     const part = isOwn ? this.#callPart(toolCallId) : questionId;
     const schema = fromPayload(question.schemaPayload, String);
-    const input =
-      kind === QuestionKind.ASK ? { question: text, schema } : fromPayload(question.argumentsPayload, String);
+    const given = question.secret ? { name: question.secret } : fromPayload(question.argumentsPayload, String);
+    const input = kind === QuestionKind.ASK ? { question: text, schema } : given;
     this.#addPart(part, NAMES[kind] ?? tool, input ?? {}, text);
     return part;
   }

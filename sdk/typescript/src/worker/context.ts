@@ -22,6 +22,7 @@ import type { Journal } from "./replay/journal.js";
 import { Callers } from "./replay/unwinding.js";
 import { isSchema, load, type Schema, toJsonSchema } from "./schemas.js";
 import { scope } from "./scope.js";
+import { SecretStr } from "./secret.js";
 import { StepCall, type StepContext, type StepOptions } from "./steps.js";
 
 export interface Message {
@@ -228,6 +229,11 @@ export class Context {
     return (schema && isSchema(schema) ? load(schema, given, "value") : given) as T;
   }
 
+  /** The user's secret, or else the tenant's. If there is none it asks, and waits until one is put. */
+  async secret(name: string): Promise<SecretStr> {
+    return new SecretStr(name, await this.#journal.secret(checkText(name, "name"), this.#attempt));
+  }
+
   /** Ends the function by throwing, and starts it again with no history: with this input, or else the same. */
   continueAsNew(input?: string | object): Promise<never> {
     if (this.#attempt)
@@ -285,7 +291,9 @@ export class Context {
   updateState(changes: object): void {
     this.#refuseInsideStep();
     objectPayload(changes ?? null, "state");
-    this.#state = objectPayload({ ...this.state, ...changes }, "state")!;
+    const state = objectPayload({ ...this.state, ...changes }, "state")!;
+    this.#journal.secrets.refuseIn(state.json, "the state");
+    this.#state = state;
     this.#report({ case: "statePayload", value: this.#state });
   }
 

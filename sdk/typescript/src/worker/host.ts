@@ -1,12 +1,13 @@
 /** A worker as one run's host. */
 
 import { toBinary } from "@bufbuild/protobuf";
-import { refusal, RuntreeError } from "../errors.js";
+import { AccessDenied, refusal, RuntreeError, Unavailable } from "../errors.js";
 import { type Action, ActionSchema, type Grant } from "../gen/runtree/v1/action_pb.js";
 import type { ActResponse, RecordedCall, RunUpdate } from "../gen/runtree/v1/worker_service_pb.js";
+import { typed } from "./channel.js";
 import type { Hold, Limits } from "./limits.js";
 import { QueueTime } from "./queue-time.js";
-import { action, type Call, type Host } from "./replay/call.js";
+import { action, type Call, type Host, type Wait } from "./replay/call.js";
 import { describe } from "./replay/exceptions.js";
 import { Journal } from "./replay/journal.js";
 import { Deferred, pause, Permit, type Semaphore, unlessAborted } from "./waits.js";
@@ -35,6 +36,7 @@ export interface Outlet {
   readonly invoke: (journal: Journal) => void;
   waiting<T>(run: WorkerHost, wait: () => Promise<T>): Promise<T>;
   post(mail: Mail): void;
+  getSecret(run: WorkerHost, name: string, during: number): Promise<string | undefined>;
 }
 
 /** One claim of one run. */
@@ -128,6 +130,23 @@ export class WorkerHost implements Host {
       }
       permit.giveUp();
       await pause(seconds, signal);
+    }
+  }
+
+  async findSecret(name: string, during: number, signal: AbortSignal): Promise<string | Wait> {
+    const resumed = this.#resumed.promise;
+    const wait: Wait = (until) => this.line.waiting(this, () => unlessAborted(resumed, until));
+    for (;;) {
+      try {
+        return (await unlessAborted(this.line.getSecret(this, name, during), signal)) ?? wait;
+      } catch (thrown) {
+        signal.throwIfAborted();
+        const error = typed(thrown);
+        // The code must not see what is about the worker. If that lasts, the run is dropped.
+        if (!(error instanceof Unavailable || error instanceof AccessDenied || error.reason === "CLAIM_LOST"))
+          throw error;
+      }
+      await pause(MAX_POLL_SECONDS, signal).catch(() => signal.throwIfAborted());
     }
   }
 

@@ -4,6 +4,7 @@ import { create } from "@bufbuild/protobuf";
 import { PayloadSchema } from "../gen/runtree/v1/payload_pb.js";
 import type { RunSpec } from "../gen/runtree/v1/run_pb.js";
 import { FinishRunRequestSchema } from "../gen/runtree/v1/run_service_pb.js";
+import { withSecrets } from "../masking.js";
 import { fromPayload, toPayload } from "../values.js";
 import type { Agent } from "./agent.js";
 import { Context } from "./context.js";
@@ -33,10 +34,13 @@ export async function invoke(
       returned = await scope.run({ journal }, () => journal.branches.inFirst(() => run(ctx, given)));
     } catch (thrown) {
       if (!(thrown instanceof ContinueAsNew) || journal.closed.aborted) throw thrown;
-      return await journal.finish(action(newInput(thrown, Boolean(input))));
+      const anew = action(newInput(thrown, Boolean(input)));
+      journal.refuseSecretsIn(anew, "what the agent returns");
+      return await journal.finish(anew);
     }
     if (ctx.isContinuing) throw new Error(CAUGHT);
     const payload = toPayload(returned, "structured");
+    journal.secrets.refuseIn(payload?.json ?? "", "what the agent returns");
     const answer = fromPayload(payload);
     if (output) load(output, answer, "structured");
     // Under a schema, empty text is data, or it could not be told from no answer.
@@ -44,7 +48,7 @@ export async function invoke(
     else if (payload) finish.structuredPayload = create(PayloadSchema, payload);
   } catch (thrown) {
     if (journal.closed.aborted) return;
-    const { traceback, message } = (finish.error = describe(thrown));
+    const { traceback, message } = (finish.error = withSecrets(journal.secrets, () => describe(thrown)));
     const { runId } = journal.assignment;
     if (!stops.has(thrown as object))
       log(`agent ${spec.agent} threw in run ${runId}:\n${traceback || message}`);

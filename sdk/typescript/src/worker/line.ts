@@ -83,7 +83,7 @@ export class Line implements Outlet {
     this.#ended.resolve();
   }
 
-  /** Around a wait for a limit. The server hears of it, and lets another run have the capacity. */
+  /** Around a wait for a limit or a secret. The server then lets another run have the capacity. */
   async waiting<T>(run: WorkerHost, wait: () => Promise<T>): Promise<T> {
     this.#waiting.set(run, (this.#waiting.get(run) ?? 0) + 1);
     this.#ring();
@@ -99,6 +99,11 @@ export class Line implements Outlet {
   post(mail: Mail): void {
     this.#outbox.push(mail);
     this.#ring();
+  }
+
+  async getSecret({ runId, claim }: WorkerHost, name: string, during: number): Promise<string | undefined> {
+    const request = { workerId: this.workerId, runId, attempt: claim, name, during };
+    return (await this.channel.rpc.getSecret(request, { signal: this.#closed.signal })).value;
   }
 
   async #receive(hello: pb.ServeAgentsRequest, onServing: () => void): Promise<never> {

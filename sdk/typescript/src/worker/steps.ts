@@ -4,6 +4,7 @@ import { setMaxListeners } from "node:events";
 import type { CallOptions } from "../connection.js";
 import type { Action } from "../gen/runtree/v1/action_pb.js";
 import type { StepFinished } from "../gen/runtree/v1/event_pb.js";
+import { withSecrets } from "../masking.js";
 import { LONG_DIGITS, plain, read, write } from "../values.js";
 import { checkNames, checkWhole, duration } from "./options.js";
 import { action, type Call, type Step } from "./replay/call.js";
@@ -78,11 +79,12 @@ export class StepCall implements Step {
     }
     try {
       const text = value === undefined ? "" : write(plain(value, "value"));
+      this.journal.secrets.refuseIn(text, `the value of the step '${this.name}'`);
       const json = LONG_DIGITS.test(text) ? EXACT + text : text;
       this.#load(json);
       return this.#finished({ value: Buffer.from(json) });
     } catch (unstorable) {
-      return this.#finished(exceptions.record(unstorable)); // The work is done, so it is not tried again.
+      return this.#finished(this.#record(unstorable)); // The work is done, so it is not tried again.
     }
   }
 
@@ -113,6 +115,7 @@ export class StepCall implements Step {
       return await unlessAborted(working, abort.signal);
     } finally {
       attempt.over = true;
+      journal.flushText(call.number);
       clearTimeout(timer);
       call.signal.removeEventListener("abort", cancel);
     }
@@ -120,17 +123,21 @@ export class StepCall implements Step {
 
   #failed(call: Call, thrown: unknown): Action {
     const { attempts = 1, retryIf = () => true } = this.options;
-    const record = exceptions.record(thrown);
+    const record = this.#record(thrown);
     try {
       if (call.signal.aborted || call.failures + 1 >= attempts || !retryIf(thrown))
         return this.#finished(record);
     } catch (faulty) {
-      return this.#finished(exceptions.record(faulty));
+      return this.#finished(this.#record(faulty));
     }
     // Jitter spreads a crowd.
     const seconds =
       Math.min(FIRST_BACKOFF_SECONDS * 2 ** call.failures, MAX_BACKOFF_SECONDS) * (1 + Math.random() / 4);
     return action({ case: "retry", value: { error: record.error, after: duration(seconds, "backoff") } });
+  }
+
+  #record(thrown: unknown): Pick<StepFinished, "error" | "exception"> {
+    return withSecrets(this.journal.secrets, () => exceptions.record(thrown));
   }
 
   #finished(record: Partial<Pick<StepFinished, "value" | "error" | "exception">>): Action {

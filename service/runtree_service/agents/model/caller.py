@@ -12,7 +12,8 @@ from runtree.errors import RuntreeError
 from runtree.metered.accounts import charging
 from runtree.v1.event_pb2 import Summarized
 from runtree.v1.run_pb2 import Error
-from runtree_service.agents.model import history, images, inputs
+from runtree_service.agents import secrets
+from runtree_service.agents.model import discretion, history, images, inputs
 from runtree_service.agents.model.account import AgentAccount
 from runtree_service.agents.model.choices import Choice
 from runtree_service.agents.model.failures import AttemptFailed
@@ -91,6 +92,11 @@ class ModelCaller:
         while True:
             attempt += 1
             for choice in [choice for choice, seconds in waits.items() if seconds <= 0]:
+                if not await self._may_ask(choice):
+                    del waits[choice]
+                    why = f"it needs the secret {choice.provider.secret}"
+                    passed_over += f"; {choice.provider.id} was passed over: {why}"
+                    continue
                 account = self._account(request, choice, cap)
                 try:
                     return await self._attempt(request, choice, account, write)
@@ -114,6 +120,11 @@ class ModelCaller:
             waits = {choice: wait - seconds for choice, wait in waits.items()}
             execution.decide(retries.back_off, MODEL_CALL, error, round(seconds * 1e6), execution.rules)
 
+    async def _may_ask(self, choice: Choice) -> bool:
+        """Nobody is asked for the key of a fallback."""
+        name = choice.provider.secret
+        return not name or choice is self._choices[0] or await secrets.is_there(self._execution, name)
+
     def _failed(self, failure: AttemptFailed, choice: Choice, attempt: int) -> Error:
         which = f" on {choice.provider.id}" if len(self._choices) > 1 else ""
         return RuntreeError("MODEL_ERROR", f"attempt {attempt}{which}: {failure.message}").to_proto()
@@ -128,12 +139,14 @@ class ModelCaller:
         return account
 
     async def _attempt(self, request: Request, choice: Choice, account: AgentAccount, write: Write) -> Answer:
-        facts = account.call.facts
+        facts, name = account.call.facts, choice.provider.secret
+        key = await secrets.get(self._execution, name) if name else ""
         async with account:
-            with charging(account):
+            with charging(account), discretion.masking(write) as write:
                 response = await choice.provider.stream(
-                    request, choice.tuning, facts.max_output_tokens, write
+                    request, choice.tuning, facts.max_output_tokens, write, key
                 )
+        discretion.mask(response)
         if (billed := account.bill.usage).input_tokens:  # pydantic-ai misreads some servers' reports.
             response.usage.input_tokens, response.usage.output_tokens = (
                 billed.input_tokens,

@@ -10,13 +10,14 @@ from functools import partial
 from pydantic_ai.messages import ModelMessage, ModelRequest, SystemPromptPart
 
 from runtree.errors import InvalidRequest, RuntreeError, refusal
+from runtree.errors.secrets import KnownSecrets, known_secrets
 from runtree.v1.event_pb2 import ModelInput, ModelResponded, Prompted, Summarized, ToolCall
 from runtree.v1.run_pb2 import Error
 from runtree.v1.run_service_pb2 import FinishRunRequest
 from runtree.values import from_payload, to_payload
 from runtree_service import schemas
 from runtree_service.agents.markdown import ModelAgent
-from runtree_service.agents.model import clients, history, images, inputs, structured
+from runtree_service.agents.model import clients, history, images, inputs, own_tools, structured
 from runtree_service.agents.model.at_hand import having, whole
 from runtree_service.agents.model.batches import Pace
 from runtree_service.agents.model.caller import ModelCaller
@@ -72,9 +73,11 @@ class Runtime:
                 clients.connect(book.table(book.resolve(settings.model)).id, book, Pace())
 
     async def run(self, agent: ModelAgent, execution: Execution) -> None:
+        known_secrets.set(KnownSecrets())
         choices = await self._choices.of(execution.run.terms.spec.model, agent)
         caller = ModelCaller(execution, choices, self._settings.max_model_attempts)
-        toolbox = Toolbox(execution, self._tools, self._settings)
+        tools = await own_tools.of(execution, agent, self._tools)
+        toolbox = Toolbox(execution, tools, self._tools, self._settings)
         own, tree = choices[0], execution.live.tree
         window = Window(own.provider.id, own.facts, self._windows, lambda: tree.now)
         loop = Loop(agent, execution, caller, window, toolbox, self._settings)

@@ -47,6 +47,8 @@ class Provider:
         self.limit = book.table(model_id).limit
         self._model, self._secrets = clients.connect(model_id, book, pace)
         self._provider, _, self._name = model_id.partition(":")
+        self._table = book.providers[self._provider]
+        self.secret = self._table.secret  # The name of the one that is its key, if each user has their own.
         self._family = families.family_of(self._name)
         self._is_anthropic = book.providers[self._provider].api == "anthropic"
         profile = families.profile_of(self._name)
@@ -64,10 +66,14 @@ class Provider:
         return [tool for tool in map(shapes.acceptable, offered) if self._takes(tool)]
 
     async def stream(
-        self, request: Request, tuning: Tuning, max_tokens: int, write: think_tags.Write
+        self, request: Request, tuning: Tuning, max_tokens: int, write: think_tags.Write, key: str = ""
     ) -> messages.ModelResponse:
         """Raises AttemptFailed."""
         settings, tools = self._settings(tuning, max_tokens), self.tools_sent(request)
+        if key:
+            settings["extra_headers"] = settings.get("extra_headers", {}) | clients.key_header(
+                self._table, key
+            )
         if request.closing and tools:
             settings["tool_choice"] = "none"
         sent, stamp = thoughts.sendable(request.messages, tools, self.id, self._binds_thinking)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
@@ -11,14 +11,17 @@ from typing import Any, cast
 
 from pydantic_ai.tools import ToolDefinition
 
+from runtree.admission.permits import Permit
 from runtree.agents.definitions import ToolContext
 from runtree.agents.policies import AttemptTimeout, backoff
 from runtree.errors import RuntreeError, Unavailable
 from runtree.errors.masking import masked
+from runtree.errors.secrets import known_secrets
 from runtree.replay import exceptions
 from runtree.v1.event_pb2 import ToolCall, ToolFinished
 from runtree.values import from_payload, to_payload
 from runtree_service import schemas
+from runtree_service.agents import secrets
 from runtree_service.agents.model import delegation, images
 from runtree_service.agents.model.at_hand import whole, with_values
 from runtree_service.agents.model.history import storable
@@ -51,13 +54,15 @@ UPDATE_STATE = ToolDefinition(
 class Toolbox:
     """The tools of one run."""
 
-    def __init__(self, execution: Execution, tools: Mapping[str, Tool], settings: Settings) -> None:
+    def __init__(
+        self, execution: Execution, tools: Mapping[str, Tool], taken: Container[str], settings: Settings
+    ) -> None:
         run = execution.run
         self.delegation = delegation.Delegation(execution)
         self._execution = execution
         self._settings = settings
         self._people = People(execution)
-        self._tools = {name: tools[name] for name in run.terms.granted_tools if name in tools}
+        self._tools = tools
         self.definitions = [
             ToolDefinition(
                 name=t.name, description=t.description, parameters_json_schema=t.schema, strict=False
@@ -67,7 +72,7 @@ class Toolbox:
         built_in = delegation.definitions(run, execution.rules) if run.terms.spawnable else []
         built_in += [UPDATE_STATE] * run.terms.stateful + [ASK_USER] * (ASK_TOOL in run.terms.granted_tools)
         # A folder's own tool keeps a name that Runtree has come to use too.
-        self.definitions += [definition for definition in built_in if definition.name not in tools]
+        self.definitions += [definition for definition in built_in if definition.name not in taken]
         self._schemas = {
             definition.name: definition.parameters_json_schema for definition in self.definitions
         }
@@ -139,21 +144,24 @@ class Toolbox:
             result: ToolResult = await getattr(self.delegation, call.name)(call.id, arguments, room)
             return result
         output, limit = await self._attempt(tool, call, arguments), min(room.each, room.total)
+        without_secrets = known_secrets.get().masked
         if isinstance(output, str):
-            return ToolResult(_fitted(output, limit))
+            return ToolResult(_fitted(without_secrets(output), limit))
         shown, notes = await asyncio.to_thread(images.fit, output.images, self._settings)
-        return ToolResult(_fitted(output.text, limit) + notes, images=shown)
+        return ToolResult(_fitted(without_secrets(output.text), limit) + notes, images=shown)
 
     async def _attempt(self, tool: Tool, call: ToolCall, arguments: dict[str, Any]) -> Output:
         execution, run = self._execution, self._execution.run
         if run[Calls].unsettled[call.id] > retries.failures(run, call.id) and not tool.safe_to_repeat:
             raise OutcomeUnknown(UNKNOWN_OUTCOME)
         while True:
-            async with execution.attempt(call.id, tool.policy.limit):
+            for name in tool.secrets:  # First, so that a wait for one holds nothing, and outlasts a crash.
+                await secrets.get(execution, name)
+            async with execution.attempt(call.id, tool.policy.limit) as permit:
                 execution.decide(transcript.add, tool_started=call)
                 await execution.cleared()
                 value, raised = await tool.policy.attempt(
-                    lambda: tool.call(deepcopy(arguments), self._context(call)), is_async=True
+                    lambda: tool.call(deepcopy(arguments), self._context(call, permit)), is_async=True
                 )
             if raised is None:
                 return cast(Output, value)
@@ -169,10 +177,11 @@ class Toolbox:
             )
             execution.decide(retries.back_off, call.id, failed, after, execution.rules)
 
-    def _context(self, call: ToolCall) -> ToolContext:
+    def _context(self, call: ToolCall, permit: Permit) -> ToolContext:
         run = self._execution.run
         key = call.key or f"{run.id}/{call.id}"
-        return ToolContext(run.id, run.terms.tenant, run.terms.user, dict(run.terms.spec.labels), key)
+        terms, get_secret = run.terms, partial(secrets.get, self._execution, permit=permit)
+        return ToolContext(run.id, terms.tenant, terms.user, dict(terms.spec.labels), key, None, get_secret)
 
     def _arguments(self, call: ToolCall) -> dict[str, Any]:
         """A model can name any tool, whatever it was offered, so the grant is checked here."""

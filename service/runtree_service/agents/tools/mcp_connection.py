@@ -4,7 +4,7 @@ import asyncio
 import os
 import shutil
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import Context
 from string import Template
@@ -21,7 +21,7 @@ from mcp.types import METHOD_NOT_FOUND
 from runtree.errors import masking
 from runtree_service.agents.tools import tether
 from runtree_service.agents.tools.tool import ToolError
-from runtree_service.settings.tables import McpTable
+from runtree_service.settings.tables import SECRET, McpTable
 
 CONNECT_SECONDS = 30
 
@@ -29,13 +29,15 @@ CONNECT_SECONDS = 30
 class Connection:
     """A task of its own holds it, so that cancelling a run cancels only that run's call."""
 
-    def __init__(self, name: str, table: McpTable) -> None:
+    def __init__(self, name: str, table: McpTable, secrets: Mapping[str, str]) -> None:
+        self._secrets = secrets
         self._name = name
         self._table = table
         self._client: asyncio.Future[mcp.Client] = asyncio.get_running_loop().create_future()
         self._hang_up = asyncio.Event()
         self._has_session = self._is_lost = False
         self._users = 0
+        self.denial = ""  # To add to an error, if the last response turned the credentials down.
         # A fresh context, or the connection would end with the run that first needed it.
         self.holder = asyncio.create_task(self._hold(), context=Context())
 
@@ -75,7 +77,7 @@ class Connection:
                 await self._hang_up.wait()
         except Exception as error:
             if not self._client.done():
-                message = f"cannot connect to the MCP server {self._name}: {cause(error)}"
+                message = f"cannot connect to the MCP server {self._name}: {cause(error)}{self.denial}"
                 self._client.set_exception(ToolError(masked(message, self._table)))
         finally:
             self.hang_up()
@@ -105,7 +107,7 @@ class Connection:
             args = ["-I", "-S", tether.__file__, table.command, *table.args]
             return stdio_client(mcp.StdioServerParameters(command=sys.executable, args=args, env=env))
         http = httpx2.AsyncClient(
-            headers=_expanded(table.headers),
+            headers={name: self._header(name, text) for name, text in table.headers.items()},
             timeout=httpx2.Timeout(30, read=None),
             event_hooks={"response": [self._note_session]},
         )
@@ -114,7 +116,20 @@ class Connection:
             str(table.url), http_client=http, max_sse_event_size=table.max_event_bytes
         )
 
+    def _header(self, name: str, template: str) -> str:
+        """A secret's own text is never expanded, or a user could have the server's variables sent."""
+        parts = SECRET.split(template)
+        parts[::2] = [_expanded({name: part})[name] for part in parts[::2]]
+        parts[1::2] = [self._secrets[secret].strip() for secret in parts[1::2]]
+        if not all(value.isascii() and value.isprintable() for value in parts[1::2]):
+            raise ToolError(f"the secret in its header {name} has characters that a header cannot hold")
+        return "".join(parts)
+
     async def _note_session(self, response: httpx2.Response) -> None:
+        hint = f": put the secret {' or '.join(self._secrets)} again" if self._secrets else ""
+        if response.request.method == "POST":
+            is_denied = response.status_code in (401, 403)
+            self.denial = f" (HTTP {response.status_code}, so it refuses the credentials{hint})" * is_denied
         if MCP_SESSION_ID in response.request.headers:
             self._has_session = True
             if response.status_code in (400, 410):  # What many servers send for the protocol's 404.

@@ -1,21 +1,16 @@
 """Gathers every tool that this server has."""
 
-import re
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
 from pydantic import PydanticUserError
 
-from runtree.errors import RuntreeError, SetupError
-from runtree_service import schemas
+from runtree.errors import SetupError
 from runtree_service.agents.folder import Folder
 from runtree_service.agents.tools.files import file_tools
 from runtree_service.agents.tools.tool import Tool, from_function
 from runtree_service.domain.rules.rules import SPAWN_TOOLS
 from runtree_service.settings import Settings
-
-# What OpenAI's API accepts. Anthropic's accepts these too.
-TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 async def open_tools(folder: Folder, settings: Settings, stack: AsyncExitStack) -> dict[str, Tool]:
@@ -44,9 +39,10 @@ async def open_tools(folder: Folder, settings: Settings, stack: AsyncExitStack) 
             line = declared.function.__code__.co_firstlineno
             raise SetupError(f"{source}:{line}: {str(error).splitlines()[0]}") from None
     for name, table in settings.mcp.items():
-        from runtree_service.agents.tools.mcp import mcp_tools  # Slow to import.
+        from runtree_service.agents.tools import mcp, mcp_users  # Slow to import.
 
-        found += [(f"mcp.{name}", tool) for tool in await stack.enter_async_context(mcp_tools(name, table))]
+        opening = (mcp_users.tools_of_users if table.secrets else mcp.mcp_tools)(name, table)
+        found += [(f"mcp.{name}", tool) for tool in await stack.enter_async_context(opening)]
     tools: dict[str, Tool] = {}
     for source, tool in found:
         is_taken = tool.name in (*tools, *SPAWN_TOOLS, "update_state")
@@ -56,18 +52,8 @@ async def open_tools(folder: Folder, settings: Settings, stack: AsyncExitStack) 
             folder.warnings.append(
                 f"{source}: the tool {tool.listed_as!r} is left out: the name {tool.name!r} is taken"
             )
-        elif flaw := _flaw(tool):
+        elif flaw := tool.flaw:
             folder.warnings.append(f"{source}: the tool {tool.name!r} is left out: {flaw}")
         else:
             tools[tool.name] = tool
     return tools
-
-
-def _flaw(tool: Tool) -> str:
-    if not TOOL_NAME.fullmatch(tool.name):
-        return "providers take names of up to 64 ASCII letters, digits, _ and -"
-    try:
-        schemas.check(tool.schema, "its schema")
-    except RuntreeError as error:
-        return str(error)
-    return ""

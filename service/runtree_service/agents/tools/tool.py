@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -11,11 +12,17 @@ import pydantic
 
 from runtree.agents.definitions import Approval, ToolContext
 from runtree.agents.policies import Policy
+from runtree.errors import RuntreeError
 from runtree.tasks.scope import contain
+from runtree_service import schemas
 from runtree_service.agents.tools import defaults
 from runtree_service.agents.tools.output import Output, from_value
 
 log = logging.getLogger("runtree.agent")
+
+# Providers take such names, and no others.
+TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+ListTools = Callable[[ToolContext], Awaitable[list["Tool"]]]
 
 
 class ToolError(Exception):
@@ -40,6 +47,19 @@ class Tool:
     policy: Policy = field(default_factory=Policy)
     listed_as: str | None = None  # An MCP server's own name for it.
     bind: defaults.Bind | None = None  # Only a function has one.
+    secrets: tuple[str, ...] = ()  # Those that every call needs.
+    list_tools: ListTools | None = None  # It only stands for these, which differ from user to user.
+
+    @property
+    def flaw(self) -> str:
+        """Why no model can be given it, or ""."""
+        if not (self.list_tools or TOOL_NAME.fullmatch(self.name)):
+            return "providers take names of up to 64 ASCII letters, digits, _ and -"
+        try:
+            schemas.check(self.schema, "its schema")
+        except RuntreeError as error:
+            return str(error)
+        return ""
 
     async def with_defaults(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Arguments that the function refuses stay as they are, for the call to say why."""
@@ -73,7 +93,8 @@ def from_function(
     ]
 
     async def call(arguments: dict[str, Any], context: ToolContext) -> Output:
-        arguments = arguments | dict.fromkeys(hidden, replace(context, deps=deps))
+        with_deps = replace(context, deps=deps, get_secret=context.get_secret)
+        arguments = arguments | dict.fromkeys(hidden, with_deps)
         value, raised = await contain(lambda: validated(**arguments), inspect.iscoroutinefunction(function))
         if raised is not None:
             raise raised

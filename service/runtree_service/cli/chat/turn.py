@@ -167,6 +167,8 @@ class Turn:
 def _prompt(question: pb.Question) -> str:
     if question.kind == pb.QUESTION_KIND_ASK:
         return "answer [or /refuse WHY]: "
+    if question.kind == pb.QUESTION_KIND_SECRET:
+        return f"run `runtree secret put {question.secret}` in another terminal [or n, to refuse]: "
     return f"approve? [y, n, n WHY{', edit JSON' * (question.kind in EDITABLE)}]: "
 
 
@@ -178,6 +180,8 @@ def _meaning(question: pb.Question, line: str) -> dict[str, Any]:
         return {"approve": False, "comment": rest.strip()}
     if is_ask:
         return {"value": questions.value_for(question, line)}
+    if question.kind == pb.QUESTION_KIND_SECRET:  # The line may be the secret, so it is not quoted.
+        raise refusal("INVALID_FIELD", "a secret is no answer: store it with `runtree secret put`, or give n")
     if line.lower() in ("y", "yes"):
         return {"approve": True}
     if word == "edit" and question.kind in EDITABLE:

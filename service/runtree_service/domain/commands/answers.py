@@ -65,7 +65,7 @@ def resume(tree: Tree, run: Run, user: str, unless_held: bool = False) -> None:
 def _given(question: pb.Question, request: AnswerQuestionRequest, user: str, rules: Rules) -> pb.Answer:
     checks.size(len(request.comment.encode()), MAX_COMMENT_BYTES, "comment")
     is_ask, payload = question.kind == pb.QUESTION_KIND_ASK, request.value_payload
-    if payload.json and not (is_ask or request.HasField("approve")):
+    if payload.json and not (is_ask or question.secret or request.HasField("approve")):
         raise refusal("INVALID_FIELD", "say whether you approve", "approve")
     if not approves(request):
         return pb.Answer(verdict=pb.VERDICT_REFUSED, comment=request.comment, user=user)
@@ -81,6 +81,9 @@ def _gist(answer: pb.Answer) -> object:
 
 
 def _check_value(question: pb.Question, given: pb.Answer) -> None:
+    if question.kind == pb.QUESTION_KIND_SECRET and given.verdict == pb.VERDICT_APPROVED:
+        how = f"store the secret with PutSecret, or `runtree secret put {question.secret}`"
+        raise refusal("INVALID_FIELD", f"this question takes no value and no approval: {how}", "value")
     is_ask = question.kind == pb.QUESTION_KIND_ASK
     if given.verdict != pb.VERDICT_APPROVED or not (is_ask or given.HasField("value_payload")):
         return

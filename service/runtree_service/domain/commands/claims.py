@@ -69,10 +69,14 @@ def release(tree: Tree, run: Run, worker_id: str, crashed: bool, rules: Rules) -
             lifecycle.recover(tree, run, rules)
 
 
-def act(tree: Tree, run: Run, command: Command, rules: Rules, past: History) -> list[Grant]:
-    held = run[Claim]
-    if not needs_worker(run) or (held.worker_id, held.attempt) != (command.worker_id, command.act.attempt):
+def require_held(run: Run, worker_id: str, attempt: int) -> None:
+    if not needs_worker(run) or (run[Claim].worker_id, run[Claim].attempt) != (worker_id, attempt):
         raise refusal("CLAIM_LOST", f"run {run.id} is no longer this worker's")
+
+
+def act(tree: Tree, run: Run, command: Command, rules: Rules, past: History) -> list[Grant]:
+    require_held(run, command.worker_id, command.act.attempt)
+    held = run[Claim]
     if held.last_act.comes_after(command.act):
         return held.last_act.grants
     if held.last_act.leaves_in_doubt(command.act):
@@ -161,7 +165,8 @@ def _resumed(tree: Tree, run: Run, event: ev.RunEvent) -> None:
 
 
 def _question_closed(tree: Tree, run: Run, event: ev.RunEvent) -> None:
-    for each in questions.concerned(run, event) if run.terms.spec.budget.ask else ():
+    is_for_secret = questions.find(run, event.question_closed.answer.question_id).question.secret
+    for each in questions.concerned(run, event) if run.terms.spec.budget.ask or is_for_secret else ():
         each[Claim].resumes += 1
 
 

@@ -13,7 +13,7 @@ from runtree_service.domain.commands import actions, answers, claims, spawning
 from runtree_service.domain.commands.access import Caller
 from runtree_service.domain.forks.calls import original_calls
 from runtree_service.domain.lifecycle import attempts, lifecycle
-from runtree_service.domain.questions import questions
+from runtree_service.domain.questions import questions, secrets
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.talk import mailbox
@@ -69,6 +69,11 @@ def handle(tree: Tree, command: Command, rules: Rules, past: History) -> Command
             question = questions.find(run, command.answer.question_id).question
             caller.require_may_answer(run, question, answers.approves(command.answer))
             return CommandReply(answer=answers.answer(tree, run, command.answer, command.user, rules))
+        case "secret" if command.worker_id:
+            claims.require_held(run, command.worker_id, command.secret.attempt)
+            return CommandReply(asked=secrets.need(tree, run, command.secret, rules))
+        case "secret":
+            secrets.provide(tree, run, command.secret.name)
         case _:
             raise refusal("INVALID_FIELD", "the replica that owns the run does not know this command")
     return CommandReply()

@@ -9,6 +9,7 @@ from runtree_service.domain.calls import text
 from runtree_service.domain.calls.calls import Calls
 from runtree_service.domain.calls.retries import Retries
 from runtree_service.domain.lifecycle import lifecycle
+from runtree_service.domain.questions import secrets
 from runtree_service.domain.rules.rules import ModelFacts, Rules
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
@@ -38,7 +39,7 @@ def is_at_work(run: Run) -> bool:
     if is_halted(run) or run.parked or made.asks_again or run.continuing:
         return False
     waits = made.waits or run.inputs_awaited or (Retries in run.slices and run[Retries].backing_off)
-    return not waits or bool(made.working)
+    return not waits or (bool(made.working) and not secrets.holds_up_a_step(run))
 
 
 def would_admit(tree: Tree, run: Run, rules: Rules) -> bool:

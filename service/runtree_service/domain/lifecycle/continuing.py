@@ -10,7 +10,6 @@ from runtree.errors import refusal
 from runtree.runs import NOT_A_ROOT
 from runtree.v1 import event_pb2 as ev
 from runtree.v1.run_pb2 import RunSpec
-from runtree.v1.talk_pb2 import QUESTION_KIND_ASK
 from runtree_service.domain import views
 from runtree_service.domain.budgets import reservations
 from runtree_service.domain.budgets.caps import Spare
@@ -38,7 +37,7 @@ def ask(tree: Tree, run: Run, given: ev.NewInput, rules: Rules) -> None:
     terms.check_input(with_input(run.terms.spec, given), run.terms.tenant, rules)
     parking.unpark(tree, run)
     reservations.abandon(tree, run, lifecycle.ABORTED)
-    questions.withdraw(tree, run, questions.open_ones(run, QUESTION_KIND_ASK))
+    questions.withdraw_those_of_code(tree, run)
     tree.record(run, continuing=given)
 
 

@@ -7,7 +7,7 @@ from runtree.runs import ENDS
 from runtree.v1 import event_pb2 as ev
 from runtree.v1 import run_pb2 as pb
 from runtree.v1.run_service_pb2 import FinishRunRequest
-from runtree.v1.talk_pb2 import QUESTION_KIND_ASK, QUESTION_KIND_FAN_OUT
+from runtree.v1.talk_pb2 import QUESTION_KIND_FAN_OUT
 from runtree.values import from_payload
 from runtree_service import schemas
 from runtree_service.domain import views
@@ -49,7 +49,7 @@ def finish(
         schemas.validate(structured, from_payload(run.terms.spec.output_schema_payload), "structured")
     if run.paused or family.must_outlast_children(run):
         reservations.abandon(tree, run, ABORTED)
-        questions.withdraw(tree, run, questions.open_ones(run, QUESTION_KIND_ASK))
+        questions.withdraw_those_of_code(tree, run)
         tree.record(run, returned=end)
     else:
         _end(tree, run, "completed", end)

@@ -35,6 +35,7 @@ class Questions:
     open_by_kind: defaultdict[int, dict[str, Asked]] = field(default_factory=lambda: defaultdict(dict))
     by_call: dict[int, Asked] = field(default_factory=dict)  # Those that code asks.
     by_tool_call: dict[tuple[str, int], Asked] = field(default_factory=dict)  # And by kind.
+    by_secret: dict[str, Asked] = field(default_factory=dict)  # The latest for each name.
     open_below: int = 0
     earlier: int = 0  # How many it had before it last continued as new.
 
@@ -141,6 +142,11 @@ def withdraw(tree: Tree, run: Run, questions: list[Asked]) -> None:
         close(tree, run, asked, pb.Answer(verdict=pb.VERDICT_WITHDRAWN))
 
 
+def withdraw_those_of_code(tree: Tree, run: Run) -> None:
+    """For when its code is over, and the run is not."""
+    withdraw(tree, run, [*open_ones(run, pb.QUESTION_KIND_ASK), *open_ones(run, pb.QUESTION_KIND_SECRET)])
+
+
 def _count(run: Run, change: int) -> None:
     run.inputs_awaited += change
     for above in run.lineage():
@@ -156,6 +162,8 @@ def _asked(tree: Tree, run: Run, event: ev.RunEvent) -> None:
     elif question.kind == pb.QUESTION_KIND_ASK:
         own.by_call[event.call] = asked
         calls.waiting(tree, run, event)
+    elif question.secret:
+        own.by_secret[question.secret] = asked
     _count(run, 1)
 
 

@@ -81,11 +81,12 @@ def _basics(result: RunResult, ended: bool) -> dict[str, Any]:
 
 def _question(question: Question) -> dict[str, Any]:
     answer = "VALUE" if question.kind == QUESTION_KIND_ASK else "--approve"
+    command = f"runtree answer {question.question_id} {answer}  # or --refuse"
     return {
         "question_id": question.question_id,
         "kind": QuestionKind.Name(question.kind).removeprefix("QUESTION_KIND_").lower(),
         "agent": question.agent,
         "text": question.text[:MAX_TEXT_CHARS],
         "needs_other_user": question.needs_other_user,
-        "command": f"runtree answer {question.question_id} {answer}  # or --refuse",
+        "command": f"runtree secret put {question.secret}" if question.secret else command,
     }

@@ -57,7 +57,8 @@ class Wait:
                 else []
             )
             new = [each for each in questions if each.question_id not in self.known_questions]
-            ours = [each for each in new if not each.needs_other_user and self.link.has_forms()]
+            # A form would tempt the user to type a secret in.
+            ours = [q for q in new if not (q.needs_other_user or q.secret) and self.link.has_forms()]
             if why_open or (new and not ours) or not (new or self._seconds_left()):
                 return reports.progress(seen, questions, why_open)
             if not new:

@@ -27,6 +27,7 @@ from runtree_service.engine.owning.live import LiveTree
 from runtree_service.engine.reading.past import PastRuns
 from runtree_service.engine.reading.reader import Readers
 from runtree_service.engine.running.crash_isolation import CrashIsolation
+from runtree_service.engine.secrets import SecretFinder
 from runtree_service.engine.user_files import UserFiles
 from runtree_service.engine.values import Values, through_outages
 from runtree_service.engine.waiting import Bell
@@ -58,6 +59,7 @@ class Execution:
         store: Store,
         isolation: CrashIsolation,
         limits: SharedLimits,
+        secrets: SecretFinder,
     ) -> None:
         self.live = live
         self.run = run
@@ -66,6 +68,7 @@ class Execution:
         self.past = past
         self.readers = readers
         self.limits = limits
+        self.secrets = secrets
         self.scope = Scope(run.id)
         self.stopped = False
         self.on_wake: Callable[[], None] | None = None

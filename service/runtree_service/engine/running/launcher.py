@@ -20,6 +20,7 @@ from runtree_service.engine.reading.past import PastRuns
 from runtree_service.engine.reading.reader import Readers
 from runtree_service.engine.running.crash_isolation import CrashIsolation
 from runtree_service.engine.running.execution import Execution, Runner
+from runtree_service.engine.secrets import SecretFinder
 from runtree_service.store.store import Store
 
 log = logging.getLogger("runtree.engine")
@@ -41,10 +42,11 @@ class Launcher(Listener):
         store: Store,
         isolation: CrashIsolation,
         limits: SharedLimits,
+        secrets: SecretFinder,
     ) -> None:
         self._runners = runners
         self._rules = rules
-        self._for_each = (rules, past, readers, caps, permits, store, isolation, limits)
+        self._for_each = (rules, past, readers, caps, permits, store, isolation, limits, secrets)
         self._executions: dict[Run, Execution] = {}
 
     def adopted(self, live: LiveTree, crashed: bool) -> None:

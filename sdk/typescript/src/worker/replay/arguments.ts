@@ -2,7 +2,9 @@
 
 import { createHash } from "node:crypto";
 import type { Action } from "../../gen/runtree/v1/action_pb.js";
+import type { KnownSecrets } from "../../known-secrets.js";
 import { fromPayload } from "../../values.js";
+import { SecretStr } from "../secret.js";
 
 const [PART_DIGITS, MAX_PARTS] = [8, 16];
 export const NO_LOOKS = "0".repeat(PART_DIGITS);
@@ -53,7 +55,11 @@ export function unpack(digest: Uint8Array): { looks: string; parts: string[]; tu
 export class Digester {
   readonly #firstLooks = new WeakMap<object, string>();
 
-  constructor(private readonly treeIds: string[]) {}
+  /** A secret counts by its name. So the log has no hash of it, and it may be replaced. */
+  constructor(
+    private readonly treeIds: string[],
+    private readonly secrets?: KnownSecrets,
+  ) {}
 
   ofStep(dependsOn?: readonly unknown[]): Arguments {
     if (!dependsOn) return UNKNOWN;
@@ -88,7 +94,7 @@ export class Digester {
   }
 
   #of(values: Record<string, unknown>): Arguments {
-    const describer = new Describer();
+    const describer = new Describer(this.secrets);
     const hashes = Object.values(values).map((value) => this.#hash(describer.describe(value)));
     const looks = [...describer.instances.map((each) => this.#looksOf(each)), ...describer.orders];
     return {
@@ -112,7 +118,7 @@ export class Digester {
   }
 
   #hash(text: string): string {
-    return hash(this.treeIds.reduce((left, id) => left.replaceAll(id, ""), text));
+    return hash(this.treeIds.reduce((left, id) => left.replaceAll(id, ""), this.secrets?.named(text) ?? text));
   }
 }
 
@@ -127,6 +133,8 @@ export class Describer {
   /** Of the items of objects, sets and maps, where they were not sorted. */
   readonly orders: string[] = [];
 
+  constructor(private readonly secrets?: KnownSecrets) {}
+
   describe(value: unknown): string {
     try {
       return this.#text(value);
@@ -137,7 +145,8 @@ export class Describer {
   }
 
   #text(value: unknown): string {
-    if (typeof value === "string") return JSON.stringify(value);
+    if (typeof value === "string") return JSON.stringify(this.secrets?.named(value) ?? value);
+    if (value instanceof SecretStr) return `<secret ${value.name}>`;
     if (typeof value === "bigint") return `${value}n`;
     if (typeof value === "number" || typeof value === "boolean" || value == null) return String(value);
     if (Array.isArray(value)) return `[${value.map((item) => this.#text(item)).join()}]`;

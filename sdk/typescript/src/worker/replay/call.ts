@@ -27,6 +27,8 @@ export interface Step {
   attempt(call: Call, permit: Permit, refusal?: RuntreeError): Promise<Action>;
 }
 
+export type Wait = (signal: AbortSignal) => Promise<void>;
+
 export interface Host {
   /** `alone` says that the code has no other call open. */
   send(action: Action, alone: boolean): void;
@@ -34,6 +36,8 @@ export interface Host {
   attempt(call: Call, body: (permit: Permit, refusal?: RuntreeError) => Promise<void>): Promise<void>;
   /** A step that waits to be admitted has turned out to be a clean-up. */
   reconsider(): void;
+  /** Its value, or else what to wait for before looking again. */
+  findSecret(name: string, during: number, signal: AbortSignal): Promise<string | Wait>;
   /** Returns once it is granted and durable, or refused. */
   reserve(action: Action, permit: Permit, signal: AbortSignal): Promise<Grant>;
 }

@@ -58,6 +58,7 @@ export abstract class Exchange {
   protected stirred = false;
   protected stuck?: NodeJS.Timeout;
   protected returning = false;
+  protected fetchesSecret = false; // Outside steps.
   #late?: NodeJS.Timeout;
   #waitsForLate = true;
   #endsBecause?: DOMException; // The code is told once it has no step of a `finally` block at work.
@@ -322,7 +323,7 @@ export abstract class Exchange {
   #quiet(): void {
     this.stirred = false;
     clearTimeout(this.stuck);
-    if (this.closed.aborted) return;
+    if (this.closed.aborted || this.fetchesSecret) return;
     if (this.#passOnEnd()) return this.stir();
     const mayRelease = () => !this.returning && !(this.replaying && this.hasHistoryLeft);
     if (mayRelease()) this.release();

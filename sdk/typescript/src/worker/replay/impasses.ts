@@ -10,6 +10,7 @@ import * as mismatches from "./mismatches.js";
 const STUCK_MS = 5000;
 
 export class CautiousExchange extends Exchange {
+  protected lacksSecret = false; // Code outside steps waits for one, and may then match.
   #drifted = false; // Replay was stuck once, and needs no second wait to know it again.
   #asksAgain = this.history.hasSuperseded;
 
@@ -23,6 +24,7 @@ export class CautiousExchange extends Exchange {
   protected whenStuck(): void {
     // Some of its history is still being read.
     if ([...this.owed].some((number) => !this.arrived.has(number))) return;
+    if (this.lacksSecret) return;
     let left = -Infinity; // A call may have been cancelled by a timeout, which has to run out again.
     for (const [number, { cancelled }] of this.doomed) {
       const after = cancelled?.after ? durationMs(cancelled.after) : 0;
@@ -88,6 +90,7 @@ export class CautiousExchange extends Exchange {
   }
 
   #giveUp(): void {
+    if (this.fetchesSecret || this.lacksSecret) return;
     if (this.stirred || this.returning || this.#findWayOn() || this.#awaitsNewAnswer) return;
     const [[doomed], unplaced] = [this.doomed.values(), this.unplaced()];
     const redrawn = this.drawnAnew.get(this.history.firstUnmatched?.callLabel ?? "");

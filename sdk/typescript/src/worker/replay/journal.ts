@@ -5,18 +5,18 @@ import { Deferred, MAX_TIMER_MS } from "../waits.js";
 import { Digester, NO_ARGUMENTS, short } from "./arguments.js";
 import { Branches, type Mark, type Place } from "./branches.js";
 import { action, Call, NOW, type Step } from "./call.js";
-import { CautiousExchange } from "./impasses.js";
 import { storedKey } from "./matcher.js";
 import * as mismatches from "./mismatches.js";
 import { OldDigests } from "./old-digests.js";
+import { DiscreetExchange } from "./secrets.js";
 
 const NOWHERE: Place = { branch: "", isRacing: false };
 
 /** One for each time that a run's code starts from the top. */
-export class Journal extends CautiousExchange {
+export class Journal extends DiscreetExchange {
   readonly branches = new Branches();
   readonly #treeIds = [this.assignment.runId.split(".")[0]!, ...this.assignment.originalTreeIds];
-  readonly #digester = new Digester(this.#treeIds);
+  readonly #digester = new Digester(this.#treeIds, this.outsideSteps);
   readonly #oldDigests = this.matcher.hasOld ? new OldDigests(this.#treeIds) : undefined;
 
   /** Makes a call, unless the log has it. */
@@ -26,6 +26,9 @@ export class Journal extends CautiousExchange {
     { dependsOn, signal }: { dependsOn?: readonly unknown[]; signal?: AbortSignal },
   ): Promise<Outcome> {
     const isStep = "limit" in what;
+    this.flushText(0);
+    this.secrets.refuseIn(label, label);
+    if (!isStep) this.refuseSecretsIn(what, label);
     const call = new Call(
       label,
       isStep ? this.#digester.ofStep(dependsOn) : this.#digester.ofAction(what),
@@ -109,6 +112,7 @@ export class Journal extends CautiousExchange {
   /** Ends the run's code with a `finish` or a `continueAsNew`. Its other branches may run last steps. */
   async finish(last: Action): Promise<void> {
     const error = last.kind.case === "finish" ? last.kind.value.error : undefined;
+    this.flushText(0);
     if (!this.ended.aborted) {
       this.returning = true;
       await this.nextQuiet(); // Spawns that those are about to make still count.
