@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from runtree import agent, step, tool
+from runtree import File, agent, step, tool
 
 
 @agent
@@ -74,3 +74,10 @@ def pay(effects: str) -> str:
 async def continuer(ctx, prompt):
     ctx.emit(prompt)
     return "the end" if prompt == "last" else await ctx.continue_as_new("last")
+
+
+@agent
+async def doubler(ctx, prompt):
+    """Gives back each of its files twice as long, or else the one that it asks for."""
+    files = ctx.files or [await ctx.ask("Which file?", {"type": "object"})]
+    return {"files": [File(await file.read() * 2, f"twice-{file.name}", file.media_type) for file in files]}

@@ -350,7 +350,7 @@ async def test_bad_calls_get_the_specifications_errors(post):
         ],
         -32004: [("GetExtendedAgentCard", {})],
         -32005: [
-            ("SendMessage", raw({"raw": "eA==", "mediaType": "image/png"})),
+            ("SendMessage", raw({"text": "x", "mediaType": "image/png"})),
             ("SendStreamingMessage", raw({"url": "http://127.0.0.1:9/file"})),
         ],
         -32601: [("message/send", raw())],
@@ -374,7 +374,7 @@ async def test_bad_calls_get_the_specifications_errors(post):
     for options, status, code in [
         *(({"body": body}, 200, -32700) for body in ("", "{", b"\xff", "[" * 9000, '"\\ud800"', "NaN")),
         *(({"body": body}, 200, -32600) for body in ("[]", "1", "null", '{"id": 1, "method": "GetTask"}')),
-        ({"body": " " * 5_000_000}, 413, -32600),
+        ({"body": " " * 34_000_000}, 413, -32600),
         ({"body": json.dumps([0] * 200_000)}, 413, -32600),
         ({"Content_Type": "text/plain"}, 415, -32005),
         ({"A2A_Version": "99.0"}, 200, -32009),

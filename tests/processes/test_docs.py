@@ -97,7 +97,7 @@ def test_the_python_pages_script_runs_without_await(serve, sqlite):
 
 
 def test_the_a2a_pages_caller_gets_its_answer(serve, sqlite):
-    [script] = blocks("docs/guides/a2a.md", "python")
+    script, _ = blocks("docs/guides/a2a.md", "python")
     url = serve(sqlite, http="127.0.0.1:0").url
     script = script.replace("http://127.0.0.1:8080/a2a/support", f"{url}/a2a/echo")
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)

@@ -220,7 +220,7 @@ async def test_only_a_cap_that_the_agent_set_cuts_a_reply_quietly(ask, provider)
     ("params", "reason", "cause"),
     [
         ({"kind": "searching"}, "UNMETERED", "web_search"),
-        ({"file": "document"}, "UNMETERED", "`file` is content"),
+        ({"file": "document"}, "UNMETERED", "its context_window"),
         ({"settings": {"extra_body": {"n_predict": 8}}}, "UNMETERED", "`n_predict`"),
         ({"settings": {"service_tier": "priority"}}, "UNMETERED", "`service_tier`"),
         ({"kind": "unpriced"}, "UNPRICED_MODEL", "unpriced"),

@@ -26,7 +26,7 @@ def seen(exchange, line):
     books, printed = Books(), json.loads(line)
     books.reserves = [ParseDict(each, Reserve()) for each in printed["reserves"]]
     books.settles = [ParseDict(each, Settle()) for each in printed["settles"]]
-    books.was_asked_for_more = printed["wasAskedForMore"]
+    books.was_asked_for_more, books.counted = printed["wasAskedForMore"], printed["counted"]
     return books, *map(str.encode, (exchange["request"]["content"], printed["sent"], printed["read"]))
 
 

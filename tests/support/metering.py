@@ -12,14 +12,17 @@ class Books(Account):
 
     refuses_cut_replies = True
 
-    def __init__(self, **grant):
+    def __init__(self, trusts_counts=False, **grant):
         super().__init__({})
+        self.trusts_counts, self.counted = trusts_counts, []
         self.grant, self.reserves, self.settles, self.was_asked_for_more = Grant(**grant), [], [], False
 
     async def reserve(self, request):
         if request.whole:
             self.was_asked_for_more = True
             raise RuntreeError("TOKEN_BUDGET", "it is used up")
+        if request.can_count and self.trusts_counts:
+            raise RuntreeError("COUNT_FIRST", "count it")
         self.reserves.append(request)
         return self.grant
 

@@ -7,7 +7,7 @@ import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support import makers
+from tests.support import documents, makers
 from tests.support.wires import WIRES
 
 # A server's runtree.toml, for a model that costs 2 micros per input token and 10 per output token.
@@ -55,6 +55,8 @@ class Request:
     reasoning_tokens: int = 0
     aborted: bool = False
     model: str = ""  # As the reply names it.
+    pdfs: list = field(default_factory=list)  # The subject of each.
+    pdf_tokens: int = 0
     refusal: str = ""  # Why the provider did not even ask its script.
 
     def said(self, role):
@@ -84,6 +86,7 @@ class Provider:
     def __init__(self, script=lambda request: "Hello."):
         self.script = script
         self.requests = []
+        self.counts = []  # Requests that only asked for their tokens to be counted.
         self.cache = {}
         self.window = math.inf  # In tokens.
         self._http = _Http(("127.0.0.1", 0), _Handler)
@@ -125,8 +128,20 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(sent)
         request = Request(body, {name.lower(): value for name, value in self.headers.items()})
         self._request, request.model = request, body.get("model")
+        path = self.path.partition("?")[0]
+        if path.startswith("/v1/messages") and length > documents.CLAUDE_REQUEST_BYTES:
+            self._answer(request, Reply("request_too_large: Request exceeds the maximum size", status=413))
+            return
+        try:
+            request.pdfs, request.pdf_tokens = documents.take(body)
+        except documents.Refused as why:
+            request.refusal = str(why)
+        if path in documents.COUNTING:
+            self._count(request, *documents.COUNTING[path])
+            return
         self.server.provider.requests.append(request)
-        request.refusal = _refusal(body, self.server.provider.window) or makers.refusal(body)
+        room = self.server.provider.window - request.pdf_tokens
+        request.refusal = request.refusal or _refusal(body, room) or makers.refusal(body)
         reply = (
             Reply(request.refusal, status=400) if request.refusal else self.server.provider.script(request)
         )
@@ -135,6 +150,18 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(request, reply)
         except OSError:
             request.aborted = True
+
+    def _count(self, request, fields, share):
+        self.server.provider.counts.append(request)
+        if extra := request.body.keys() - set(fields.split()):
+            request.refusal = f"{min(extra)}: Extra inputs are not permitted"
+        if request.refusal:
+            self._answer(request, Reply(request.refusal, status=400))
+            return
+        self.send_response(200)
+        self.end_headers()
+        count = int(share * (tokens(json.dumps(request.body)) + request.pdf_tokens))
+        self.wfile.write(json.dumps({"input_tokens": count}).encode())
 
     def _answer(self, request, reply):
         self.send_response(reply.status)
@@ -164,6 +191,7 @@ class _Handler(BaseHTTPRequestHandler):
             for n, (name, args) in enumerate(reply.calls)
         ]
         request.input_tokens = tokens(json.dumps([request.body["messages"], request.body.get("tools")]))
+        request.input_tokens += request.pdf_tokens
         step = max(8, len(text) // 50)
         for start in range(0, len(text), step):
             self._chunk({"content": text[start : start + step]})
@@ -180,7 +208,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer_in(self, wire, request, reply):
         text = _write(request, reply)
-        request.input_tokens = tokens(json.dumps(request.body))
+        request.input_tokens = tokens(json.dumps(request.body)) + request.pdf_tokens
         if "messages" in request.body:
             counts = makers.use_cache(self.server.provider.cache, request.body, request.input_tokens)
             request.cached_tokens, request.cache_write_tokens = counts

@@ -43,8 +43,11 @@ async def play(exchange, line_end="\n", size=10_000):
             raise httpx2.ReadError("it broke")
 
     def answer(arrived):
-        sent.append(arrived.content)
         assert int(arrived.headers["content-length"]) == len(arrived.content)
+        if count and arrived.url != url:
+            books.counted.append({"path": arrived.url.raw_path.decode(), "body": json.loads(arrived.content)})
+            return httpx2.Response(count.get("status", 200), text=count["text"])
+        sent.append(arrived.content)
         if failure := exchange.get("failure"):
             raise FAILURES[failure](failure)
         if "events" in reply:
@@ -52,14 +55,15 @@ async def play(exchange, line_end="\n", size=10_000):
         return httpx2.Response(reply.get("status", 200), json=reply.get("json", {}))
 
     content = (request.get("content") or json.dumps(request["body"], indent=1)).encode()
-    url, books = f"http://127.0.0.1:1{request['path']}", Books(**exchange.get("grant", {}))
+    url, count = f"http://127.0.0.1:1{request['path']}", exchange.get("count")
+    books = Books(trusts_counts=bool(count), **exchange.get("grant", {}))
     with charging(books), suppress(httpx2.TransportError, RuntreeError):
         async with metered(answer).stream(
             "POST", url, content=content, headers=request.get("headers")
         ) as got:
             async for piece in got.aiter_bytes():
                 read += piece
-    return books, content, *sent, bytes(read)
+    return books, content, *(sent or [b""]), bytes(read)
 
 
 def check_reserve(books, expected):
@@ -86,6 +90,10 @@ async def test_a_recorded_exchange_is_reserved_rewritten_and_charged_as_recorded
 
 def check(exchange, books, content, sent, read):
     check_reserve(books, exchange.get("reserve", {}))
+    if count := exchange.get("count"):
+        body = {name: exchange["request"]["body"][name] for name in count["fields"]}
+        assert books.counted == [{"path": count["path"], "body": body}]
+        assert books.reserves or (sent, read) == (b"", count["text"].encode())
     if changes := exchange.get("sent"):
         body = json.loads(content) | changes
         assert json.loads(sent) == {k: v for k, v in body.items() if changes.get(k, 0) is not None}

@@ -33,6 +33,7 @@ class Prompt:
     ) -> None:
         self.doubts = {each.name: each for each in doubts_of_model(model, body)}
         self._counts, self._image_tokens = counts, image_tokens
+        self.has_documents = False  # That `bound` leaves out.
         self._is_stored = body.get("store") is not False
         rest = dict(body)
         items = rest.pop("messages" if "messages" in rest else "input", [])
@@ -50,12 +51,20 @@ class Prompt:
             self.bound += len(text := _bytes(item)) + self._correction(item)
             digest.update(b"\n" + CACHE_MARK.sub(b"", text))
             if digest.digest() in counts:  # So only what is new has the loose bound.
-                self.bound = counts[digest.digest()] + OVERHEAD["request"]
+                self._start_from(counts[digest.digest()])
         self._digest = digest.digest()
 
     def counted(self, usage: Usage) -> None:
         """Reasoning comes back as a summary or a signature, but is read again in full."""
         self._counts[self._digest] = usage.input_tokens + usage.reasoning_tokens
+
+    def foretold(self, tokens: int) -> None:
+        """For the provider's count of a request that is yet to be sent."""
+        self._counts[self._digest] = tokens
+        self._start_from(tokens)
+
+    def _start_from(self, counted: int) -> None:
+        self.bound, self.has_documents = counted + OVERHEAD["request"], False
 
     def _doubt(self, name: str, why: str, only_price: bool = False) -> None:
         self.doubts.setdefault(name, doubt(name, why, only_price))
@@ -77,7 +86,7 @@ class Prompt:
                 self._doubt(path, "asks for a price above the standard one", only_price=True)
 
     def _correction(self, part: Any) -> int:
-        """What the images in some content can cost, less their bytes. A tool's arguments are only text."""
+        """What its images can cost, less their bytes and those of its PDFs. A tool's arguments are text."""
         if isinstance(part, list):
             return sum(map(self._correction, part))
         if not isinstance(part, dict):
@@ -87,6 +96,9 @@ class Prompt:
         kind = part.get("type") or ("item_reference" if "id" in part and "role" not in part else "message")
         if kind in CONTENT["images"]:  # An image costs by its pixels, and is scaled down first.
             return int(self._image_tokens or CONTENT["images"][kind]) - len(self._inline_image(part))
+        if pdf := _inline_pdf(kind, part):
+            self.has_documents = True
+            return -len(pdf)
         if kind == "document" and at(part, "source.type") in ("text", "content"):
             return self._correction(part["source"])
         if (
@@ -109,6 +121,14 @@ class Prompt:
         # Some providers take a video or a PDF in its place.
         self._doubt("image_url", "by URL or id could be anything: send the image inline")
         return ""
+
+
+def _inline_pdf(kind: str, part: Json) -> str:
+    rule = CONTENT["pdfs"].get(kind)
+    if not rule or any(at(part, path) != value for path, value in rule.get("with", {}).items()):
+        return ""
+    data = at(part, rule["data"])
+    return data if isinstance(data, str) and data.startswith(rule.get("begins", "")) else ""
 
 
 def doubts_of_model(model: str, body: Json) -> Iterator[Doubt]:

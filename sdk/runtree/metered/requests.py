@@ -61,13 +61,31 @@ class ModelRequest:
                 changes[path] = most
         if self._is_signed or not changes:
             return self._request
-        body, old, headers = self._body, self._request, self._request.headers.copy()
+        body = self._body
         for path, value in changes.items():
             body = _with(body, path, value)
+        return self._like_it(self._request.url, body)
+
+    def for_counting(self) -> httpx2.Request:
+        rule, url = self.endpoint["counting"], self._request.url
+        body = {name: value for name, value in self._body.items() if name in rule["fields"]}
+        request = self._like_it(url.copy_with(path=url.path.rstrip("/") + rule["path"]), body)
+        request.headers.pop("idempotency-key", None)  # It stands for the request itself.
+        return request
+
+    def take_count(self, tokens: int | None) -> None:
+        """None means that the provider has no count to give."""
+        if tokens:
+            self.prompt.foretold(tokens)
+        self.reserve.input_tokens, self.reserve.has_documents = self.prompt.bound, self.prompt.has_documents
+        self.reserve.can_count = False
+
+    def _like_it(self, url: httpx2.URL, body: Json) -> httpx2.Request:
+        old, headers = self._request, self._request.headers.copy()
         for name in ("content-length", "transfer-encoding"):
             headers.pop(name, None)
         content = json.dumps(body).encode()
-        return httpx2.Request("POST", old.url, headers=headers, content=content, extensions=old.extensions)
+        return httpx2.Request("POST", url, headers=headers, content=content, extensions=old.extensions)
 
     def _read(self, body: Json, counts: dict[bytes, int], image_tokens: int) -> None:
         endpoint, self._body = self.endpoint, body
@@ -96,7 +114,10 @@ class ModelRequest:
             max_output_tokens=self._own_cap if endpoint["caps"] else 1,  # Zero would ask for the default.
             min_output_tokens=self._own_cap if self._is_signed else min(least, self._own_cap or least),
             doubts=self.prompt.doubts.values(),
+            has_documents=self.prompt.has_documents,
         )
+        if self.prompt.has_documents and "counting" in endpoint and not self._is_signed:
+            self.reserve.can_count = bool(re.search(endpoint["counting"]["after"], url.rstrip("/")))
         if self._is_signed and not self.reserve.max_output_tokens:
             self.reserve.unbounded = f"a signed request cannot be given a cap: set `{self._usual_cap()}`"
 

@@ -7,7 +7,7 @@ from typing import Any
 import httpx2
 
 from runtree.errors import RuntreeError
-from runtree.metered import replies
+from runtree.metered import counting, replies
 from runtree.metered.accounts import FREE, Account, current_account
 from runtree.metered.bounds import Unbounded
 from runtree.metered.requests import UNNAMED, ModelRequest, endpoint_of, is_free
@@ -80,8 +80,15 @@ class Meter(Wire):
             account.settle(Settle(id=grant.id, usage=Usage(cost_incomplete=True)))
             return await self._wire.handle_async_request(request)
         while True:
-            call = _Call(asked, account, await account.reserve(asked.reserve))
-            if response := await call.send(self._wire):
+            try:
+                grant = await account.reserve(asked.reserve)
+            except RuntreeError as error:
+                if error.reason != "COUNT_FIRST":
+                    raise
+                response = await counting.count(asked, self._wire)
+            else:
+                response = await _Call(asked, account, grant).send(self._wire)
+            if response:
                 return response
 
 

@@ -46,9 +46,9 @@ def reserve(
     prompt = bounds.Prompt(model.model_id, model.model_name, body, counts)
     doubts = [*prompt.doubts.values(), *_doubts(named, parameters, files)]
     cap = settings.get("max_tokens") or 0
-    return Reserve(
-        model=model.model_name, input_tokens=prompt.bound, max_output_tokens=cap, doubts=doubts
-    ), prompt
+    request = Reserve(model=model.model_name, input_tokens=prompt.bound, max_output_tokens=cap, doubts=doubts)
+    request.has_documents = prompt.has_documents
+    return request, prompt
 
 
 def settle(response: m.ModelResponse) -> Settle:
@@ -69,6 +69,8 @@ def _item(message: m.ModelMessage, files: list[Any]) -> dict[str, Any]:
     for file in own:
         if isinstance(file, m.ImageUrl) or (isinstance(file, m.BinaryContent) and file.is_image):
             content.append({"type": "image_url", "image_url": "data:image/"})
+        elif isinstance(file, m.BinaryContent) and file.media_type == "application/pdf":
+            content.append({"type": "input_file", "file_data": "data:application/pdf;base64,"})
         elif isinstance(file, m.BinaryContent) and file.media_type.startswith("text/"):
             content.append(file.data.decode(errors="replace"))
         else:

@@ -251,6 +251,8 @@ class Reserve(_message.Message):
     WHOLE_FIELD_NUMBER: _builtins.int
     MIN_OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     DOUBTS_FIELD_NUMBER: _builtins.int
+    HAS_DOCUMENTS_FIELD_NUMBER: _builtins.int
+    CAN_COUNT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the code, and never used twice in a run. Ask again under the same id until it is granted."""
     api: _builtins.str
@@ -269,6 +271,10 @@ class Reserve(_message.Message):
     """For after a lowered cap cut a reply short: if a budget would lower this one, the run asks for more or fails."""
     min_output_tokens: _builtins.int
     """The lowest cap that the request can take. With less left, the budget has run out."""
+    has_documents: _builtins.bool
+    """It has PDFs that `input_tokens` leaves out, so the model's context window bounds it."""
+    can_count: _builtins.bool
+    """The provider may be able to count it. A server that would go by that count refuses with COUNT_FIRST."""
     @_builtins.property
     def doubts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Doubt]:
         """What in it may be billed beyond these bounds. Under a budget each is refused, unless the settings vouch for it."""
@@ -286,10 +292,12 @@ class Reserve(_message.Message):
         whole: _builtins.bool = ...,
         min_output_tokens: _builtins.int = ...,
         doubts: _abc.Iterable[Global___Doubt] | None = ...,
+        has_documents: _builtins.bool = ...,
+        can_count: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api", b"api", "doubts", b"doubts", "id", b"id", "input_tokens", b"input_tokens", "max_output_tokens", b"max_output_tokens", "min_output_tokens", b"min_output_tokens", "model", b"model", "unbounded", b"unbounded", "url", b"url", "whole", b"whole"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api", b"api", "can_count", b"can_count", "doubts", b"doubts", "has_documents", b"has_documents", "id", b"id", "input_tokens", b"input_tokens", "max_output_tokens", b"max_output_tokens", "min_output_tokens", b"min_output_tokens", "model", b"model", "unbounded", b"unbounded", "url", b"url", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -87,6 +87,8 @@ class ModelAgent(Tuning, Definition):
     """A JSON Schema that its answer must match, unless the run's spec has its own."""
     stateful: bool = False
     """Grants the tool `update_state`."""
+    reads_files: bool = True
+    """Whether its model gets the contents of its files, or only their names, to hand them to children."""
     max_iterations: int = Field(default=16, ge=1, le=10_000)
     """Model turns before it has to answer."""
     closing_turn: bool = True

@@ -21,6 +21,8 @@ UNKNOWN_WINDOW = 32_768
 DEFAULT_CAP, REASONING_CAP = 4096, 32_000
 # It sends each request to one of several hosts, which have prices of their own.
 ROUTER = "openrouter"
+# Only these are trusted to count. A gateway may answer with a guess, such as one image's tokens for a PDF.
+MAKERS = ("https://api.openai.com", "https://api.anthropic.com")
 TUNING = set(Tuning.model_fields)
 
 
@@ -91,6 +93,10 @@ class ModelBook:
         names = dict.fromkeys([name, in_path[1] if in_path else name])
         return max((self._identify(api, each, url) for each in names), key=self._dearness)
 
+    def counts_documents(self, url: str) -> bool:
+        tables = [table for table in self.providers.values() if table.counts_documents and table.base_url]
+        return any(_is_at(url, base_url) for base_url in (*MAKERS, *(str(t.base_url) for t in tables)))
+
     async def prepare(self, request: Reserve) -> None:
         """A model's first look-up can import for seconds, and on the event loop that would end leases."""
         if (key := (request.api, request.model, request.url)) not in self._prepared:
@@ -140,8 +146,9 @@ class ModelBook:
 
     def _facts(self, model: str, asks_for_thought: bool = False) -> ModelFacts:
         table, known = self.table(model), self._prices(model)
-        listed = None if table.context_window else self._published(model)
-        window = table.context_window or (listed and listed.model.context_window) or UNKNOWN_WINDOW
+        listed = self._published(model)
+        published = (listed and listed.model.context_window) or 0
+        window = table.context_window or published or UNKNOWN_WINDOW
         cap, name = table.max_output_tokens, table.id.partition(":")[2]
         if cap is None:
             asked = asks_for_thought or tuning.asks_for_thought(table)
@@ -155,6 +162,7 @@ class ModelBook:
             known.most if known else None,
             known.listed if known and self.seller(model) == ROUTER else None,
             self._vouched | (priced if table.input_price is not None else set()),
+            max_input_tokens=max(table.context_window or 0, published),
         )
 
     def _find_prices(self, model: str) -> OwnPrices | PublishedPrices | None:

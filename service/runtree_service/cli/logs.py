@@ -43,3 +43,6 @@ def start_logging(level: str) -> None:
     logging.getLogger("runtree").setLevel(level.upper())
     for chatty in ("httpx2", "mcp"):  # A line per request, URL and all.
         logging.getLogger(chatty).setLevel(logging.WARNING)
+    logging.getLogger("pypdf").setLevel(
+        logging.CRITICAL
+    )  # It quotes from the files that it finds fault with.

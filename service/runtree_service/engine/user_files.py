@@ -43,6 +43,12 @@ class UserFiles:
                 yield part[offset:]
             offset = max(offset - len(part), 0)
 
+    async def read(self, file: pb.File) -> bytes:
+        """All of it, which is never more than its caller has made room for."""
+        if (size := (await self.find(file.file_id)).size) != file.size:
+            raise refusal("INVALID_FIELD", f"the size of {file.file_id} must be given as {size}", "files")
+        return await self._store.call_blobs(self._store.blobs.read, self._whose, file.file_id)
+
     async def hold(self, file_id: str) -> bool:
         """False if the user has no such file."""
         return not await self._store.call(self._store.blobs.hold, self._whose, self._holder, [file_id])
@@ -128,12 +134,12 @@ def named_in(message: Message, path: str = "") -> Iterator[tuple[str, pb.File | 
             if isinstance(item, pb.File):
                 yield name, item
             elif isinstance(item, Payload):
-                yield from ((name, file) for file in _in_json(item.json))
+                yield from ((name, file) for file in in_json(item.json))
             elif isinstance(item, Message):
                 yield from named_in(item, f"{name}.")
 
 
-def _in_json(text: str) -> list[File]:
+def in_json(text: str) -> list[File]:
     found: list[File] = []
 
     def note(data: dict[str, Any]) -> dict[str, Any]:

@@ -91,13 +91,15 @@ class Settings(BaseSettings, Limits, Capacity):
     reply_share: float = Field(default=0.25, gt=0, le=1)
     """How much of a model's context window one child's reply or tool result may fill."""
     max_image_edge: int = Field(default=1568, ge=16, le=8000)
-    """In pixels. A tool's image with a longer side is scaled down."""
+    """In pixels. An image with a longer side is scaled down."""
     max_result_images: int = Field(default=10, ge=0)
     """Images in one tool result, which share 1 MiB. The rest are left out."""
     max_request_images: int = Field(default=80, ge=1)
     """A transcript with more images is summarised."""
     max_request_image_bytes: int = Field(default=16 * 2**20, ge=1)
     """A transcript with more bytes of images is summarised."""
+    max_request_file_bytes: int = Field(default=50_000_000, ge=1)
+    """Bytes of files that a model reads at once. A replica's requests together carry twice as many."""
     max_usage_rows: int = Field(default=10_000, ge=1)
     """Rows in one answer of `GetUsage`."""
     tokens: list[TokenTable] = []

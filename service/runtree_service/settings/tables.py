@@ -58,6 +58,8 @@ class ProviderTable(Table):
     """Send the output cap under this name, not `max_tokens`. Unset does so only to OpenAI itself."""
     prompt_caching: bool = True
     """Ask for it where that is needed. Turn it off for a server that refuses `cache_control`."""
+    counts_documents: bool = False
+    """Trust its count of a PDF's tokens, as for a proxy that passes the question to OpenAI or Anthropic."""
 
     @property
     def secret(self) -> str:

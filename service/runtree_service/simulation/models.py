@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import math
+import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 HOST = "model.invalid"
 DEFAULT = ModelTable(id="simulated:model", input_price=1, output_price=1, context_window=200_000)
 BYTES_PER_TOKEN = 4
+INLINE_FILE, FILE_TOKENS = re.compile(r'"data:[\w/]+;base64,[\w+/=]*"'), 1500  # An image or a PDF.
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,8 @@ def _chunks(body: dict[str, Any], delta: dict[str, Any]) -> Iterator[dict[str, A
 
 
 def _tokens(value: object) -> int:
-    return math.ceil(len(json.dumps(value, ensure_ascii=False).encode()) / BYTES_PER_TOKEN)
+    text, files = INLINE_FILE.subn("", json.dumps(value, ensure_ascii=False))
+    return math.ceil(len(text.encode()) / BYTES_PER_TOKEN) + files * FILE_TOKENS
 
 
 def _text(message: dict[str, Any]) -> str:

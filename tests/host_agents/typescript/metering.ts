@@ -16,6 +16,7 @@ interface Exchange {
   grant?: JsonObject;
   /** The stream comes in pieces of `size` bytes. */
   reply?: { status?: number; json?: unknown; stream?: string; size: number; breaks?: boolean };
+  count?: { status?: number; text: string };
   failure?: keyof typeof FAILURES;
   /** It follows the one before in the same run. */
   follows?: boolean;
@@ -25,7 +26,9 @@ interface Exchange {
 class Books implements Account {
   readonly reserves: unknown[] = [];
   readonly settles: unknown[] = [];
+  readonly counted: unknown[] = [];
   wasAskedForMore = false;
+  trustsCounts = false;
 
   constructor(
     readonly counts: Map<string, number>,
@@ -35,6 +38,7 @@ class Books implements Account {
   reserve(request: pb.Reserve): Promise<pb.Grant> {
     this.wasAskedForMore ||= request.whole;
     if (request.whole) return Promise.reject(new RuntreeError("TOKEN_BUDGET", "it is used up"));
+    if (request.canCount && this.trustsCounts) return Promise.reject(new RuntreeError("COUNT_FIRST", "count it"));
     this.reserves.push(toJson(pb.ReserveSchema, request));
     return Promise.resolve(this.grant);
   }
@@ -75,12 +79,18 @@ function answer({ status, json = {}, stream, size, breaks }: Exchange["reply"] &
 
 let counts = new Map<string, number>();
 for (const exchange of JSON.parse(readFileSync(process.argv[2]!, "utf8")) as Exchange[]) {
-  const { request: asked, grant = {}, reply = { size: 0 }, failure, follows } = exchange;
+  const { request: asked, grant = {}, reply = { size: 0 }, count, failure, follows } = exchange;
   const books = new Books((counts = follows ? counts : new Map<string, number>()), fromJson(pb.GrantSchema, grant));
+  books.trustsCounts = Boolean(count);
   const init = { method: "POST", headers: asked.headers, body: asked.content };
   const request = new Request(`http://127.0.0.1:1${asked.path}`, init);
   let [sent, read] = ["", ""];
   const wire: Wire = async (leaving, changes) => {
+    if (count && leaving.url !== request.url) {
+      const { pathname, search } = new URL(leaving.url);
+      books.counted.push({ path: pathname + search, body: (await leaving.json()) as unknown });
+      return new Response(count.text, { status: count.status });
+    }
     const failing = failure && FAILURES[failure](changes);
     sent = await new Request(leaving, changes).text();
     return failing ?? answer(reply);

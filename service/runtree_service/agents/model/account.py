@@ -1,19 +1,25 @@
 """A model agent's side of the meter."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
-from runtree.errors import from_proto
+from runtree.errors import RuntreeError, from_proto, refusal
 from runtree.metered.accounts import Account
 from runtree.v1.action_pb2 import Action, Grant, Reserve, Settle
 from runtree.v1.event_pb2 import ModelResponded, Summarized
 from runtree.v1.run_pb2 import Error, Usage
+from runtree_service.agents.model.file_loading import Load
 from runtree_service.agents.model.provider import Provider
+from runtree_service.domain.budgets.reservations import Reserved
 from runtree_service.domain.calls.calls import MODEL_CALL
 from runtree_service.domain.commands import metering
 from runtree_service.domain.lifecycle import attempts
+from runtree_service.domain.rules.rules import Rules
+from runtree_service.domain.tree.run import Run
+from runtree_service.domain.tree.tree import Tree
 from runtree_service.engine.running.execution import Execution
 
+OUTAGE_SECONDS = 0.5
 SENT_AGAIN = Error(reason="MODEL_ERROR", message="the provider redirected the request, or refused its form")
 UNSENT = Error(reason="INTERRUPTED", message="the call was given up before it was sent")
 
@@ -24,17 +30,26 @@ class AgentAccount(Account):
     reads_ahead = False
 
     def __init__(
-        self, execution: Execution, provider: Provider, call: metering.OwnCall, counts: dict[bytes, int]
+        self,
+        execution: Execution,
+        provider: Provider,
+        call: metering.OwnCall,
+        counts: dict[bytes, int],
+        load: Load | None,
     ) -> None:
         super().__init__(counts)
         self.grant: Grant | None = None  # While its reservation is open.
         self.bill = Settle()
         self.most = 0  # The tokens that it has reserved.
         self._execution, self._provider, self.call = execution, provider, call
+        self.put_off: Reserve | None = None  # A request with files that found no room.
+        self._reserved_ahead: Reserve | None = None
+        self._load = load
         self._permits = AsyncExitStack()
 
     async def __aenter__(self) -> None:
-        attempt = self._execution.attempt(MODEL_CALL, self._provider.limit, own=self._provider.permits)
+        provider = self._provider
+        attempt = self._execution.attempt(MODEL_CALL, provider.limit, own=self._load or provider.permits)
         await self._permits.enter_async_context(attempt)
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -44,27 +59,57 @@ class AgentAccount(Account):
         await self._permits.aclose()
 
     async def reserve(self, request: Reserve) -> Grant:
-        execution, action = self._execution, Action(reserve=request)
-        self.close(SENT_AGAIN)
-        action.reserve.min_output_tokens = 0  # With little left, it answers without thinking.
-        live, rules = execution.live, execution.rules
-        call = (live.tree, execution.run, action, rules, self.call)
-        while True:
-            await execution.caps.hold(live, metering.to_hold(*call))
-            if not attempts.is_halted(execution.run):
-                grant = execution.decide(metering.reserve, action, rules, self.call)
-                if grant.HasField("error"):
-                    raise from_proto(grant.error)
-                if grant.granted:
-                    self.grant, self.bill = grant, Settle(usage=Usage())  # Free until it has been sent.
-                    self.most = request.input_tokens + (grant.max_output_tokens or request.max_output_tokens)
-                    await execution.cleared()
-                    self.bill = Settle()
-                    return grant
-            await self._permits.aclose()  # A call that waits for room holds nothing.
-            while metering.must_wait(*call) or execution.caps.seems_full(live, metering.to_hold(*call)):
-                await execution.caps.wait(live)
+        ahead, self._reserved_ahead = self._reserved_ahead, None
+        if not (ahead and _needs(ahead) == _needs(request)):
+            self.close(SENT_AGAIN)
+            if self._load and (self.put_off or not await self._take_room(request)):
+                self.put_off = self.put_off or request
+                raise refusal("NO_ROOM", "it has to wait")
+            if not self._load:
+                await self._wait_for_room(request)
+        assert self.grant is not None
+        await self._execution.cleared()
+        self.bill = Settle()
+        return self.grant
+
+    async def try_again(self) -> None:
+        """Reserves for the request that was put off, or else waits a little for the store of files."""
+        request, self.put_off = self.put_off, None
+        if request:
+            with suppress(RuntreeError):  # The next request meets the same refusal.
+                await self._wait_for_room(request)
+                self._reserved_ahead = request
+        else:
+            await self._permits.aclose()
+            await asyncio.sleep(OUTAGE_SECONDS)
             await self.__aenter__()
+
+    async def _wait_for_room(self, request: Reserve) -> None:
+        caps, live, call = self._execution.caps, self._execution.live, self._call_of(request)
+        while not await self._take_room(request):
+            await self._permits.aclose()  # A call that waits for room holds nothing.
+            while metering.must_wait(*call) or caps.seems_full(live, metering.to_hold(*call)):
+                await caps.wait(live)
+            await self.__aenter__()
+
+    async def _take_room(self, request: Reserve) -> bool:
+        execution, call = self._execution, self._call_of(request)
+        await execution.caps.hold(execution.live, metering.to_hold(*call))
+        if attempts.is_halted(execution.run):
+            return False
+        grant = execution.decide(metering.reserve, *call[2:])
+        if grant.HasField("error"):
+            raise from_proto(grant.error)
+        if grant.granted:
+            self.grant, self.bill = grant, Settle(usage=Usage())  # Free until it has been sent.
+            reserved = execution.run[Reserved].own[""].usage
+            self.most = reserved.input_tokens + (grant.max_output_tokens or request.max_output_tokens)
+        return grant.granted
+
+    def _call_of(self, request: Reserve) -> tuple[Tree, Run, Action, Rules, metering.OwnCall]:
+        execution, action = self._execution, Action(reserve=request)
+        action.reserve.min_output_tokens = 0  # With little left, it answers without thinking.
+        return execution.live.tree, execution.run, action, execution.rules, self.call
 
     def settle(self, settle: Settle) -> None:
         self.bill = settle
@@ -73,4 +118,8 @@ class AgentAccount(Account):
         """Records the outcome and the charge together. A request that never got its grant has neither."""
         if self.grant is not None:
             self._execution.decide(metering.settle_own, self.bill, outcome, self._execution.rules)
-            self.grant = None
+            self.grant = self._reserved_ahead = None
+
+
+def _needs(request: Reserve) -> tuple[int, bool, int]:
+    return request.input_tokens, request.has_documents, request.max_output_tokens

@@ -8,15 +8,16 @@ from typing import NamedTuple
 from pydantic_ai.messages import ModelResponse
 
 from runtree.agents.policies import backoff
-from runtree.errors import RuntreeError
+from runtree.errors import RuntreeError, Unavailable
 from runtree.metered.accounts import charging
 from runtree.v1.event_pb2 import Summarized
 from runtree.v1.run_pb2 import Error
 from runtree_service.agents import secrets
-from runtree_service.agents.model import discretion, history, images, inputs
-from runtree_service.agents.model.account import AgentAccount
+from runtree_service.agents.model import attachments, discretion, history, images, inputs
+from runtree_service.agents.model.account import UNSENT, AgentAccount
 from runtree_service.agents.model.choices import Choice
 from runtree_service.agents.model.failures import AttemptFailed
+from runtree_service.agents.model.file_loading import FileLoader, Load
 from runtree_service.agents.model.provider import Request
 from runtree_service.agents.model.refusals import Refused, WindowFull
 from runtree_service.agents.model.think_tags import Write
@@ -44,11 +45,14 @@ class Answer(NamedTuple):
 class ModelCaller:
     """Makes one run's model calls. `choices` are its own model, and then its fallbacks."""
 
-    def __init__(self, execution: Execution, choices: Sequence[Choice], max_attempts: int) -> None:
+    def __init__(
+        self, execution: Execution, choices: Sequence[Choice], max_attempts: int, files: FileLoader
+    ) -> None:
         self.facts = choices[0].facts
         self._execution = execution
         self._choices = choices
         self._max_attempts = max_attempts
+        self._files = files
         self._counts: dict[bytes, int] = {}
         self._last_reserved = 0
 
@@ -134,18 +138,16 @@ class ModelCaller:
         sent = inputs.to_record(request.messages, provider.tools_sent(request), request.origin)
         facts = replace(choice.facts, max_output_tokens=int(min(choice.facts.max_output_tokens, cap)))
         call = OwnCall(provider.id, facts, sent, is_fallback=choice is not self._choices[0])
-        account = AgentAccount(self._execution, provider, call, self._counts)
-        account.image_tokens = images.dearest(request.messages, provider.id)
-        return account
+        size = attachments.total_bytes(request.messages)
+        load = Load(provider.permits, self._files, size) if size else None
+        return AgentAccount(self._execution, provider, call, self._counts, load)
 
     async def _attempt(self, request: Request, choice: Choice, account: AgentAccount, write: Write) -> Answer:
         facts, name = account.call.facts, choice.provider.secret
         key = await secrets.get(self._execution, name) if name else ""
         async with account:
-            with charging(account), discretion.masking(write) as write:
-                response = await choice.provider.stream(
-                    request, choice.tuning, facts.max_output_tokens, write, key
-                )
+            while (response := await self._send(request, choice, account, write, key)) is None:
+                await account.try_again()
         discretion.mask(response)
         if (billed := account.bill.usage).input_tokens:  # pydantic-ai misreads some servers' reports.
             response.usage.input_tokens, response.usage.output_tokens = (
@@ -155,6 +157,31 @@ class ModelCaller:
         self._last_reserved, is_cut = account.most, account.is_cut or response.finish_reason == "length"
         lowered_by = account.grant.lowered_by if account.grant else ""
         return Answer(response, account, (lowered_by or OWN_CAP) if is_cut else "", facts)
+
+    async def _send(
+        self, request: Request, choice: Choice, account: AgentAccount, write: Write, key: str
+    ) -> ModelResponse | None:
+        """None means that it has to wait, which it must do without its files in memory."""
+        try:
+            files = await self._files.load(self._execution, request.messages)
+        except RuntreeError as error:
+            account.close(UNSENT)
+            if isinstance(error, Unavailable):
+                return None
+            raise
+        provider, cap = choice.provider, account.call.facts.max_output_tokens
+        account.image_tokens = max(
+            images.dearest(request.messages, provider.id),
+            images.dearest_of((file.pixels for file in files.values() if file.pixels), provider.id),
+        )
+        contents = {file_id: file.content for file_id, file in files.items()}
+        try:
+            with charging(account), discretion.masking(write) as write:
+                return await provider.stream(request, contents, choice.tuning, cap, write, key)
+        except AttemptFailed:
+            if account.put_off:
+                return None
+            raise
 
     def _write(self, text: str | None) -> None:
         execution = self._execution

@@ -1,7 +1,7 @@
 """The tools with which a model spawns, polls, messages and cancels children. All are safe to repeat."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic_ai.tools import ToolDefinition
@@ -9,6 +9,7 @@ from pydantic_ai.tools import ToolDefinition
 from runtree.agents.specs import Spec, poll_request, spawn_request
 from runtree.agents.talk import send_request
 from runtree.errors import RuntreeError, from_proto
+from runtree.v1.file_pb2 import File
 from runtree.v1.run_pb2 import Estimate
 from runtree.v1.run_service_pb2 import PollChildrenRequest
 from runtree_service import schemas
@@ -41,7 +42,7 @@ RESULT = {"enum": ["text", "object"], "description": "text (default): a header a
 NAMES = {"type": "array", "items": {"type": "string"}}
 
 
-def definitions(run: Run, rules: Rules) -> list[ToolDefinition]:
+def definitions(run: Run, rules: Rules, has_files: bool) -> list[ToolDefinition]:
     policy = run.terms.spawn_policy
     child = _object(
         ["agent", "prompt"],
@@ -56,6 +57,8 @@ def definitions(run: Run, rules: Rules) -> list[ToolDefinition]:
             "description": "A later child with this name remembers this one's work, also in later turns.",
         },
     )
+    if has_files:
+        child["properties"]["files"] = NAMES | {"description": "The ids of your files that it is to get."}
     modes = (
         "wait (default): returns the answers. poll: returns at once, for poll_agents later. detach: never "
         "collected. inline: one at a time, each continuing this conversation."
@@ -105,6 +108,7 @@ class Delegation:
     """One method per tool."""
 
     def __init__(self, execution: Execution) -> None:
+        self.files: dict[str, File] = {}  # Those that the model has been told of, by their short ids.
         self._execution = execution
         self._run = execution.run
         self._rules = execution.rules
@@ -112,7 +116,7 @@ class Delegation:
 
     async def spawn_agents(self, call_id: str, arguments: dict[str, Any], room: ReplyLimits) -> ToolResult:
         execution, mode = self._execution, arguments.get("mode", "wait")
-        specs = {i: _spec(entry) for i, entry in enumerate(arguments["agents"])}
+        specs = {i: _spec(entry, self.files) for i, entry in enumerate(arguments["agents"])}
         valid = [spec for spec in specs.values() if isinstance(spec, Spec)]
         if not valid:
             raise ToolError("; ".join(f"agents[{i}]: {why}" for i, why in specs.items()))
@@ -230,9 +234,13 @@ def _as_started(child: Run) -> Run:
     return Run(child.id, None, child.terms, 0, started_at=child.started_at)
 
 
-def _spec(entry: dict[str, Any]) -> Spec | str:
+def _spec(entry: dict[str, Any], files: Mapping[str, File]) -> Spec | str:
+    if unknown := [each for each in entry.get("files", ()) if each not in files]:
+        return f"files: you have no file with the id {unknown[0][:100]!r}"
     try:
-        return Spec(**entry)
+        spec = Spec(**{name: value for name, value in entry.items() if name != "files"})
+        spec.proto.files.extend(files[each] for each in entry.get("files", ()))
+        return spec
     except (RuntreeError, ValueError, OverflowError) as error:
         return str(error)
 

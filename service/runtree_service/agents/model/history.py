@@ -10,7 +10,7 @@ from pydantic_ai.usage import RequestUsage
 from runtree.v1.event_pb2 import RUNNER_MODEL, ModelResponded, ToolCall, ToolFinished
 from runtree.v1.run_pb2 import SPAWN_MODE_INLINE
 from runtree.values import from_payload
-from runtree_service.agents.model import images
+from runtree_service.agents.model import attachments, images
 from runtree_service.agents.model.at_hand import whole
 from runtree_service.agents.model.replies import cut
 from runtree_service.domain import views
@@ -87,7 +87,8 @@ def prompt(run: Run) -> m.ModelMessage:
     spec = whole(run.terms.spec)
     given = from_payload(spec.params_payload)
     params = json.dumps(given, ensure_ascii=False) if given else ""
-    return said("\n\n".join(filter(None, [spec.prompt, params and f"Parameters: {params}"])) or "Begin.")
+    words = "\n\n".join(filter(None, [spec.prompt, params and f"Parameters: {params}"]))
+    return attachments.prompt(words or "Begin.", spec.files)
 
 
 def said(text: str) -> m.ModelMessage:
@@ -103,13 +104,14 @@ def tokens(messages: Sequence[m.ModelMessage]) -> int:
 
 
 def size(messages: Sequence[m.ModelMessage], model: str = "") -> int:
-    """An upper bound in tokens: no tokenizer makes more of them than there are bytes."""
+    """An upper bound in tokens, but for files: no tokenizer makes more of them than there are bytes."""
     parts = [part for message in images.without(messages) for part in message.parts]
     texts = (str(getattr(part, field, None) or "") for part in parts for field in SENT_FIELDS)
     return (
         sum(len(text.encode()) for text in texts)
         + PART_OVERHEAD * len(parts)
         + images.tokens(messages, model)
+        + attachments.size(messages)
     )
 
 

@@ -3,7 +3,7 @@
 import io
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import PIL.Image
@@ -34,7 +34,7 @@ def fit(files: Sequence[bytes], settings: Settings) -> tuple[list[Image], str]:
     kept, images, notes = files[: settings.max_result_images], [], ""
     for number, file in enumerate(kept, 1):
         try:
-            image, (width, height) = _fitted(
+            image, (width, height) = fitted(
                 file, settings.max_image_edge, settings.max_turn_bytes // len(kept)
             )
         except Exception as error:  # On a damaged file, Pillow raises whatever comes.
@@ -49,7 +49,7 @@ def fit(files: Sequence[bytes], settings: Settings) -> tuple[list[Image], str]:
     return images, notes
 
 
-def _fitted(file: bytes, edge: int, room: int) -> tuple[Image, tuple[int, int]]:
+def fitted(file: bytes, edge: int, room: int) -> tuple[Image, tuple[int, int]]:
     """Also gives its size before. It is always decoded: a damaged image would fail every later request."""
     opened = PIL.Image.open(io.BytesIO(file), formats=READABLE)
     if opened.width * opened.height > (PIL.Image.MAX_IMAGE_PIXELS or math.inf):
@@ -105,7 +105,10 @@ def tokens(messages: Sequence[m.ModelMessage], model: str) -> int:
 
 def dearest(messages: Sequence[m.ModelMessage], model: str) -> int:
     """The most that it counts for any one of them."""
-    sizes = (size for part in _illustrated(messages) for size in part.metadata)
+    return dearest_of((size for part in _illustrated(messages) for size in part.metadata), model)
+
+
+def dearest_of(sizes: Iterable[tuple[int, int]], model: str) -> int:
     return max((_tokens(model, *size) + FRAMING for size in sizes), default=0)
 
 

@@ -17,11 +17,12 @@ from runtree.v1.run_service_pb2 import FinishRunRequest
 from runtree.values import from_payload, to_payload
 from runtree_service import schemas
 from runtree_service.agents.markdown import ModelAgent
-from runtree_service.agents.model import clients, history, images, inputs, own_tools, structured
+from runtree_service.agents.model import attachments, clients, history, images, inputs, own_tools, structured
 from runtree_service.agents.model.at_hand import having, whole
 from runtree_service.agents.model.batches import Pace
 from runtree_service.agents.model.caller import ModelCaller
 from runtree_service.agents.model.choices import Choices
+from runtree_service.agents.model.file_loading import FileLoader
 from runtree_service.agents.model.history import BYTES_PER_TOKEN
 from runtree_service.agents.model.memory import Memory
 from runtree_service.agents.model.provider import Request
@@ -66,6 +67,7 @@ class Runtime:
         self._settings = settings
         self._tools = tools
         self._memory = Memory()
+        self._files = FileLoader(settings)
         self._windows: Stated = {}
         self._choices = Choices(book)
         if settings.model:  # So that the first run does not wait for its SDK to load.
@@ -75,7 +77,9 @@ class Runtime:
     async def run(self, agent: ModelAgent, execution: Execution) -> None:
         known_secrets.set(KnownSecrets())
         choices = await self._choices.of(execution.run.terms.spec.model, agent)
-        caller = ModelCaller(execution, choices, self._settings.max_model_attempts)
+        if agent.reads_files:
+            self._files.check_size(execution.run.terms.spec.files)
+        caller = ModelCaller(execution, choices, self._settings.max_model_attempts, self._files)
         tools = await own_tools.of(execution, agent, self._tools)
         toolbox = Toolbox(execution, tools, self._tools, self._settings)
         own, tree = choices[0], execution.live.tree
@@ -118,6 +122,10 @@ class Loop:
                 self._reply_bytes,
             )
         )
+        if self._run.terms.spawnable:
+            inherited = history.inherited(self._run, self._earlier_turns, self._reply_bytes)
+            if files := [*attachments.of(inherited), *self._run.terms.spec.files]:
+                self._toolbox.offer_files(files)
         while not self._run.done:
             await self._move()
 
@@ -238,7 +246,8 @@ class Loop:
         if mailbox.is_interrupted(self._run) or (is_full and await self._shorten(must=False)):
             return
         image_load = images.load(request.messages, self._settings)
-        if image_load > 1 and await self._shorten(must=True):
+        file_load = attachments.total_bytes(request.messages) / self._settings.max_request_file_bytes
+        if max(image_load, file_load) > 1 and await self._shorten(must=True):
             return
         try:
             await self._reply(request, turn)
@@ -301,6 +310,7 @@ class Loop:
         origin = self._origin()
         origin.tidied, origin.trial, origin.without_images = True, trial, not self._shows_images
         shown = inputs.messages(self._run, self._earlier_turns, origin)
+        shown = shown if self._agent.reads_files else attachments.only_listed(shown)
         return Request(
             system + shown, self._toolbox.definitions, closing, origin, structured.wanted(self._run)
         )

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pydantic_ai import messages
@@ -13,7 +13,15 @@ from pydantic_ai.tools import ToolDefinition
 from runtree.metered.rules import RULES
 from runtree.v1.event_pb2 import ModelInput
 from runtree_service.agents import families
-from runtree_service.agents.model import clients, failures, shapes, structured, think_tags, thoughts
+from runtree_service.agents.model import (
+    attachments,
+    clients,
+    failures,
+    shapes,
+    structured,
+    think_tags,
+    thoughts,
+)
 from runtree_service.agents.model.batches import Pace
 from runtree_service.agents.model_book import BUILT_IN, ModelBook
 from runtree_service.settings.tables import Tuning
@@ -66,7 +74,13 @@ class Provider:
         return [tool for tool in map(shapes.acceptable, offered) if self._takes(tool)]
 
     async def stream(
-        self, request: Request, tuning: Tuning, max_tokens: int, write: think_tags.Write, key: str = ""
+        self,
+        request: Request,
+        files: Mapping[str, attachments.Content],
+        tuning: Tuning,
+        max_tokens: int,
+        write: think_tags.Write,
+        key: str,
     ) -> messages.ModelResponse:
         """Raises AttemptFailed."""
         settings, tools = self._settings(tuning, max_tokens), self.tools_sent(request)
@@ -77,7 +91,7 @@ class Provider:
         if request.closing and tools:
             settings["tool_choice"] = "none"
         sent, stamp = thoughts.sendable(request.messages, tools, self.id, self._binds_thinking)
-        sent = think_tags.sendable(sent)
+        sent = attachments.filled(think_tags.sendable(sent), files)
         reader = think_tags.Reader(self._tags, sent, write)
         try:
             async with self._schemas.stream(sent, settings, tools, request.wanted) as stream:

@@ -19,10 +19,11 @@ from runtree.errors.masking import masked
 from runtree.errors.secrets import known_secrets
 from runtree.replay import exceptions
 from runtree.v1.event_pb2 import ToolCall, ToolFinished
+from runtree.v1.file_pb2 import File
 from runtree.values import from_payload, to_payload
 from runtree_service import schemas
 from runtree_service.agents import secrets
-from runtree_service.agents.model import delegation, images
+from runtree_service.agents.model import attachments, delegation, images
 from runtree_service.agents.model.at_hand import whole, with_values
 from runtree_service.agents.model.history import storable
 from runtree_service.agents.model.people import ASK_USER, People
@@ -63,16 +64,27 @@ class Toolbox:
         self._settings = settings
         self._people = People(execution)
         self._tools = tools
+        self._taken_names = taken
+        self._define()
+
+    def offer_files(self, files: Sequence[File]) -> None:
+        """Lets the model hand these to its children."""
+        self.delegation.files = {attachments.short_id(file): file for file in files}
+        self._define()
+
+    def _define(self) -> None:
+        execution, run = self._execution, self._execution.run
         self.definitions = [
             ToolDefinition(
                 name=t.name, description=t.description, parameters_json_schema=t.schema, strict=False
             )
             for t in self._tools.values()
         ]
-        built_in = delegation.definitions(run, execution.rules) if run.terms.spawnable else []
+        has_files = bool(self.delegation.files)
+        built_in = delegation.definitions(run, execution.rules, has_files) if run.terms.spawnable else []
         built_in += [UPDATE_STATE] * run.terms.stateful + [ASK_USER] * (ASK_TOOL in run.terms.granted_tools)
         # A folder's own tool keeps a name that Runtree has come to use too.
-        self.definitions += [definition for definition in built_in if definition.name not in taken]
+        self.definitions += [each for each in built_in if each.name not in self._taken_names]
         self._schemas = {
             definition.name: definition.parameters_json_schema for definition in self.definitions
         }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from pydantic_ai.messages import ModelMessage, ModelResponse
 
-from runtree_service.agents.model import history
+from runtree_service.agents.model import attachments, history
 from runtree_service.agents.model.refusals import WindowFull
 from runtree_service.domain.rules.rules import ModelFacts
 
@@ -37,6 +37,8 @@ class Window:
 
     def guess(self, refused: Sequence[ModelMessage], share: float = 1) -> bool:
         """The window is below the size of a refused request. False means that this is no news."""
+        if any(map(attachments.is_opaque, attachments.of(refused))):  # Then its size is not known.
+            return False
         before = self.tokens
         size = int(share * history.size(refused) / history.BYTES_PER_TOKEN)
         self.tokens = min(before, max(size, MIN_TOKENS))

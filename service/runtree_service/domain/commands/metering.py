@@ -39,7 +39,7 @@ def reserve(tree: Tree, run: Run, action: Action, rules: Rules, own: OwnCall | N
     """Not granted, with no error, means that it has to wait, or that the run was stopped."""
     request = action.reserve
     try:
-        model, facts = _checked(tree, run, action, rules, own)
+        model, facts, read = _checked(tree, run, action, rules, own)
     except RuntreeError as error:
         return Grant(id=request.id, error=error.to_proto())
     known = None if own else run[reservations.Reserved].own.get(request.id)
@@ -47,17 +47,17 @@ def reserve(tree: Tree, run: Run, action: Action, rules: Rules, own: OwnCall | N
     # A pause lets steps in flight finish, so only a budget's question holds this one up.
     if worst is None and not run.done:
         attempts.enforce_limits(tree, run, rules)
-        lowered_by = caps.worst_case(tree, run, request.input_tokens, facts, rules)[1]
+        lowered_by = caps.worst_case(tree, run, read, facts, rules)[1]
         if lowered_by and request.whole and not run.done:
-            _ask_for_whole(tree, run, request, facts, lowered_by, rules)
-        elif not run.done and (worst := attempts.find_room(tree, run, request.input_tokens, facts, rules)):
+            _ask_for_whole(tree, run, read, facts, lowered_by, rules)
+        elif not run.done and (worst := attempts.find_room(tree, run, read, facts, rules)):
             _record(tree, run, action, Reserved(id=request.id, model=model, usage=worst), own, rules)
     if worst is None:
         return Grant(id=request.id)
     grant = Grant(id=request.id, granted=True, lowered_by=lowered_by)
     grant.max_output_tokens = worst.output_tokens * _is_limited(run, rules)
     if facts.listed_prices and _limits_cost(run, rules):
-        grant.max_input_price, grant.max_output_price = map(float, facts.listed_prices(request.input_tokens))
+        grant.max_input_price, grant.max_output_price = map(float, facts.listed_prices(read))
     return grant
 
 
@@ -128,41 +128,41 @@ def _record(tree: Tree, run: Run, action: Action, made: Reserved, own: OwnCall |
     tree.record(run, model_requested=requested)
 
 
-def _ask_for_whole(
-    tree: Tree, run: Run, request: Reserve, facts: ModelFacts, lowered_by: str, rules: Rules
-) -> None:
+def _ask_for_whole(tree: Tree, run: Run, read: int, facts: ModelFacts, lowered_by: str, rules: Rules) -> None:
     is_asked = run.under_asking_budget and top_ups.is_awaited(run)
     if lowered_by == "daily_cap" or not (
-        is_asked or attempts.ask_for_whole_reply(tree, run, request.input_tokens, facts, rules)
+        is_asked or attempts.ask_for_whole_reply(tree, run, read, facts, rules)
     ):
         lifecycle.exhaust(tree, run, lowered_by)
 
 
 def _worst_case(tree: Tree, run: Run, action: Action, rules: Rules, own: OwnCall | None) -> Usage | None:
     try:
-        _, facts = _checked(tree, run, action, rules, own)
+        _, facts, read = _checked(tree, run, action, rules, own)
     except RuntreeError:  # `reserve` will say why.
         return None
-    return caps.worst_case(tree, run, action.reserve.input_tokens, facts, rules)[0]
+    return caps.worst_case(tree, run, read, facts, rules)[0]
 
 
 def _checked(
     tree: Tree, run: Run, action: Action, rules: Rules, own: OwnCall | None
-) -> tuple[str, ModelFacts]:
-    """The model, and its facts as they hold for this request."""
-    request = action.reserve
+) -> tuple[str, ModelFacts, int]:
+    """The model, its facts as they hold for this request, and the most that it can read."""
+    request, read = action.reserve, action.reserve.input_tokens
     model = own.model if own else _model_of_step(run, action, rules)
     facts = own.facts if own else rules.models.facts(model)
     if _is_limited(run, rules):
         _require_bounds(run, request, model, facts, rules)
+        if request.has_documents:
+            read = _bound_with_documents(run, request, model, facts, rules)
     most, least = facts.cost, request.min_output_tokens
     if most and (times := tree.root[Surcharges].by_model.get(model)):
         facts = replace(facts, cost=lambda read, written: most(read, written) * times)
     cap = max(request.max_output_tokens or facts.max_output_tokens, least)
     facts = replace(facts, max_output_tokens=cap, min_output_tokens=least)
-    if own and own.is_fallback and not caps.worst_case(tree, run, request.input_tokens, facts, rules)[0]:
+    if own and own.is_fallback and not caps.worst_case(tree, run, read, facts, rules)[0]:
         raise refusal("NO_ROOM", "it has no room under the budget")
-    return model, facts
+    return model, facts, read
 
 
 def _model_of_step(run: Run, action: Action, rules: Rules) -> str:
@@ -188,6 +188,18 @@ def _require_bounds(run: Run, request: Reserve, model: str, facts: ModelFacts, r
     if limits_cost and not facts.cost:
         limit = "a daily cap" if caps.of(run, rules) else "a cost budget"
         raise refusal("UNPRICED_MODEL", f"{limit} needs a price for {model}: give it one in runtree.toml")
+
+
+def _bound_with_documents(run: Run, request: Reserve, model: str, facts: ModelFacts, rules: Rules) -> int:
+    if request.can_count and rules.models.counts_documents(request.url):
+        raise refusal("COUNT_FIRST", "ask the provider to count the request's tokens, and reserve those")
+    needs = "under a budget or a daily cap, a PDF needs an upper bound"
+    if facts.listed_prices and _limits_cost(run, rules) and "file" not in facts.vouched:
+        why = "OpenRouter may bill a `file` by the page. The setting vouch_for can let it through"
+        raise refusal("UNMETERED", f"{needs}: {why}")
+    if not facts.max_input_tokens:
+        raise refusal("UNMETERED", f"{needs}: give {model} its context_window in runtree.toml")
+    return facts.max_input_tokens
 
 
 def _is_limited(run: Run, rules: Rules) -> bool:

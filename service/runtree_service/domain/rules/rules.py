@@ -108,6 +108,7 @@ class ModelFacts:
     listed_prices: Callable[[int], tuple[Fraction, Fraction]] | None = None
     vouched: frozenset[str] = frozenset()  # What the operator knows to be bounded, by name.
     min_output_tokens: int = 0
+    max_input_tokens: int = 0  # The most that it is known to take. `context_window` may be only a guess.
 
 
 class Models(Protocol):
@@ -118,6 +119,9 @@ class Models(Protocol):
 
     def identify(self, api: str, name: str, url: str) -> str:
         """The "provider:model" of a request that code makes by itself."""
+
+    def counts_documents(self, url: str) -> bool:
+        """Whether the provider at this address is known to count a PDF's tokens truly."""
 
     async def prepare(self, request: Reserve) -> None:
         """For the engine, before it decides on this request."""

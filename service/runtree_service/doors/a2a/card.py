@@ -28,9 +28,7 @@ async def card_response(gate: Gate, name: str, request: Request) -> Response:
     agent = next((agent for agent in listed.agents if agent.name == name), None)
     if agent is None:
         raise refusal("UNKNOWN_AGENT", f"there is no agent {name[:100]!r}")
-    scheme = "https" if request.headers.get("x-forwarded-proto") == "https" else request.url.scheme
-    prefix = quote(request.scope.get("prefix", ""))  # Where an app has mounted the doors.
-    card = _card(agent, f"{scheme}://{request.url.netloc}{prefix}/a2a/{quote(name)}")
+    card = _card(agent, f"{root_of(request)}/a2a/{quote(name)}")
     if caller.authenticated:
         card.security_schemes["token"].http_auth_security_scheme.scheme = "Bearer"
         card.security_requirements.add().schemes["token"].SetInParent()
@@ -40,6 +38,13 @@ async def card_response(gate: Gate, name: str, request: Request) -> Response:
     if tag in request.headers.get("if-none-match", ""):
         return Response(status_code=304, headers=headers)
     return Response(body, headers=headers, media_type="application/json")
+
+
+def root_of(request: Request) -> str:
+    """The server's address, as this caller reaches it."""
+    scheme = "https" if request.headers.get("x-forwarded-proto") == "https" else request.url.scheme
+    prefix = quote(request.scope.get("prefix", ""))  # Where an app has mounted the doors.
+    return f"{scheme}://{request.url.netloc}{prefix}"
 
 
 def _card(agent: Agent, url: str) -> a2a.AgentCard:

@@ -14,6 +14,7 @@ from a2a.utils.task import apply_history_length, validate_history_length
 
 from runtree.errors import RuntreeError
 from runtree_service.doors.a2a.errors import to_a2a
+from runtree_service.doors.a2a.files import Files
 from runtree_service.doors.a2a.listing import list_tasks
 from runtree_service.doors.a2a.tasks import Changes, Tasks
 from runtree_service.doors.a2a.view import INTERRUPTED, View
@@ -25,8 +26,8 @@ log = logging.getLogger("runtree.http")
 class Handler(RequestHandler):
     """For one request."""
 
-    def __init__(self, tasks: Tasks) -> None:
-        self._tasks = tasks
+    def __init__(self, tasks: Tasks, root: str) -> None:
+        self._tasks, self._files = tasks, Files(root, tasks.read_file)
         self.refusal: RuntreeError | None = None  # The dispatcher cannot give it an HTTP status.
 
     async def on_message_send(self, params: a2a.SendMessageRequest, context: ServerCallContext) -> a2a.Task:
@@ -36,7 +37,7 @@ class Handler(RequestHandler):
                 params.configuration.return_immediately or view.end or view.status.state in INTERRUPTED
             ):
                 await anext(changes)
-            return apply_history_length(view.task(), params.configuration)
+            return await self._files.sent(apply_history_length(view.task(), params.configuration))
 
     async def on_message_send_stream(
         self, params: a2a.SendMessageRequest, context: ServerCallContext
@@ -44,36 +45,41 @@ class Handler(RequestHandler):
         """It ends when it is the caller's turn. An approval comes from elsewhere, so it waits for that."""
         with self._translating():
             view, changes = await self._send(params)
-            yield apply_history_length(view.task(), params.configuration)
+            yield await self._files.sent(apply_history_length(view.task(), params.configuration))
             while not (view.end or view.ask):
                 for update in await anext(changes):
-                    yield update
+                    yield await self._files.sent(update)
 
     async def on_subscribe_to_task(
         self, params: a2a.SubscribeToTaskRequest, context: ServerCallContext
     ) -> AsyncGenerator[Event]:
         with self._translating():
             view, changes = await self._tasks.subscribe(params.id)
-            yield view.task()
+            yield await self._files.sent(view.task())
             async for updates in changes:
                 for update in updates:
-                    yield update
+                    yield await self._files.sent(update)
 
     async def on_get_task(self, params: a2a.GetTaskRequest, context: ServerCallContext) -> a2a.Task:
         with self._translating():
             validate_history_length(params)
-            return apply_history_length((await self._tasks.get(params.id)).task(), params)
+            view = await self._tasks.get(params.id)
+            return await self._files.sent(apply_history_length(view.task(), params))
 
     async def on_list_tasks(
         self, params: a2a.ListTasksRequest, context: ServerCallContext
     ) -> a2a.ListTasksResponse:
         with self._translating():
-            return await list_tasks(self._tasks, params)
+            page = await list_tasks(self._tasks, params)
+            for task in page.tasks:
+                self._files.link(task)
+            return page
 
     async def on_cancel_task(self, params: a2a.CancelTaskRequest, context: ServerCallContext) -> a2a.Task:
         with self._translating():
             task = (await self._tasks.cancel(params.id)).task()
             task.ClearField("history")  # The scope to cancel is not the scope to read.
+            self._files.link(task)
             return task
 
     async def on_get_extended_agent_card(self, params: Any, context: ServerCallContext) -> NoReturn:

@@ -21,7 +21,7 @@ from runtree_service.api.gate import Gate
 from runtree_service.api.streams import connection
 from runtree_service.domain.commands.access import READ, WRITE
 from runtree_service.doors.a2a import data
-from runtree_service.doors.a2a.card import card_response
+from runtree_service.doors.a2a.card import card_response, root_of
 from runtree_service.doors.a2a.errors import error_response, refusal_response
 from runtree_service.doors.a2a.handler import Handler
 from runtree_service.doors.a2a.request import RpcRequest
@@ -89,7 +89,7 @@ class _Door:
         caller = await self._gate.admit(self._any_method, request.headers)
         if unreadable := await request.read(self._thread):
             return unreadable
-        handler = Handler(Tasks(self._gate, caller, agent, exits))
+        handler = Handler(Tasks(self._gate, caller, agent, exits), root_of(request))
         dispatcher = JsonRpcDispatcher(handler, _Context(caller.tenant))
         dispatcher.METHOD_TO_MODEL = request.models
         may_block = (await request.json()).get("method") == "SendMessage"

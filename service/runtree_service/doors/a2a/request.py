@@ -16,6 +16,7 @@ from runtree_service.doors.a2a.errors import RequestId, error_response
 from runtree_service.doors.http.parsing import QUICK_BODY_BYTES, check_values, read_body
 from runtree_service.lanes import Threads
 
+MAX_BODY_BYTES = 32 * 2**20  # Files come inline.
 CONTENT_TYPES = ("application/json", "application/a2a+json")
 
 
@@ -30,7 +31,7 @@ class RpcRequest(Request):
             why = "the Content-Type must be application/json"
             return error_response(a2a.ContentTypeNotSupportedError(why), 415)
         try:
-            body = await read_body(self)
+            body = await read_body(self, MAX_BODY_BYTES)
             if len(body) <= QUICK_BODY_BYTES:
                 self._parse(body)
             else:

@@ -14,10 +14,12 @@ from google.protobuf.message import Message
 from runtree.agents.results import STATUSES
 from runtree.errors import RuntreeError, refusal
 from runtree.runs import MAX_RESPONSE_BYTES
+from runtree.v1 import file_pb2 as pb
 from runtree.v1 import run_service_pb2 as rpc
 from runtree.v1.payload_pb2 import Payload
 from runtree.v1.run_pb2 import RUN_STATUS_CANCELLED, RunSpec
 from runtree.values import to_payload
+from runtree.values.files import File
 from runtree_service.api.gate import Gate
 from runtree_service.domain.commands.access import Caller
 from runtree_service.domain.tree.tree import not_found
@@ -43,8 +45,12 @@ class Tasks:
     async def send(self, message: a2a.Message) -> tuple[View, Changes]:
         """The task once the message is durable, and all that happens to it afterwards."""
         self._require(*(("SendMessage", "GetRun") if message.task_id else ("StartRun",)))
-        text, data = parts.read(message)
-        return await (self._continue if message.task_id else self._start)(message, text, data)
+        text, data, files = parts.read(message)
+        return await (self._continue if message.task_id else self._start)(message, text, data, files)
+
+    def read_file(self, request: pb.ReadFileRequest) -> Responses:
+        """For a file of an answer that the caller is being given, so it needs no further scope."""
+        return self._stream("ReadFile", request)
 
     async def get(self, task_id: str) -> View:
         self._require("GetRun")
@@ -72,13 +78,16 @@ class Tasks:
         response: rpc.ListRunsResponse = await self._call("ListRuns", request)
         return response
 
-    async def _start(self, message: a2a.Message, text: str, data: Payload | None) -> tuple[View, Changes]:
+    async def _start(
+        self, message: a2a.Message, text: str, data: Payload | None, files: list[a2a.Part]
+    ) -> tuple[View, Changes]:
         if data and not data.json.startswith("{"):
             raise refusal("INVALID_FIELD", "the data that starts a task must be an object", "message.parts")
         spec = RunSpec(
             agent=self._agent,
             prompt=text,
             params_payload=data,
+            files=[await self._upload(part) for part in files],
             conversation=message.context_id or _context_of(message.message_id),
         )
         stream = self._stream("StartRun", rpc.StartRunRequest(spec=spec, idempotency_key=message.message_id))
@@ -91,11 +100,19 @@ class Tasks:
         view.apply((await anext(stream)).event)
         return view, self._changes(view, stream)
 
-    async def _continue(self, message: a2a.Message, text: str, data: Payload | None) -> tuple[View, Changes]:
+    async def _continue(
+        self, message: a2a.Message, text: str, data: Payload | None, files: list[a2a.Part]
+    ) -> tuple[View, Changes]:
         view, key = await self._view(message.task_id), message.message_id
         if message.context_id not in ("", view.context_id):
             raise refusal("INVALID_FIELD", "is not the task's context", "message.context_id")
-        if question_id := view.taken.get(key, view.ask.question_id if view.ask and not view.end else ""):
+        question_id = view.taken.get(key, view.ask.question_id if view.ask and not view.end else "")
+        if files and (data or len(files) > 1 or not question_id):
+            why = "only a message that starts a task may have files, but for one that is the answer to an ask"
+            raise refusal("INVALID_FIELD", why, "message.parts")
+        if files:
+            data = to_payload(File.from_proto(await self._upload(files[0])).to_json(), "message.parts")
+        if question_id:
             await self._answer(question_id, key, text, data)
         else:
             request = rpc.SendMessageRequest(
@@ -106,6 +123,16 @@ class Tasks:
         while key not in view.taken:
             await anext(changes)
         return view, changes
+
+    async def _upload(self, part: a2a.Part) -> pb.File:
+        async def pieces() -> AsyncIterator[pb.UploadFileRequest]:
+            yield pb.UploadFileRequest(
+                data=part.raw, name=part.filename, media_type=part.media_type, temporary=True
+            )
+
+        response = await self._gate.upload(pieces(), self._caller)
+        assert isinstance(response, pb.UploadFileResponse)
+        return response.file
 
     async def _answer(self, question_id: str, key: str, text: str, data: Payload | None) -> None:
         """Text that will not do as it is may be JSON, such as a number. Beside data, it is a remark."""

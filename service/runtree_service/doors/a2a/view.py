@@ -1,6 +1,6 @@
 """A root run as a task, folded from its events."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from a2a.types import a2a_pb2 as a2a
@@ -9,6 +9,7 @@ from runtree.errors import from_proto
 from runtree.runs import ENDS
 from runtree.v1 import run_pb2, talk_pb2
 from runtree.v1.event_pb2 import Queued, RunEnd, RunEvent
+from runtree.v1.file_pb2 import File
 from runtree.v1.payload_pb2 import Payload
 from runtree.values import from_payload
 from runtree_service.doors.a2a import parts
@@ -94,7 +95,8 @@ class View:
         elif kind == "spawned":
             spec, self._user = event.spawned.spec, event.spawned.user
             self.context_id = spec.conversation or self.id
-            self._heard(event.spawned.idempotency_key or self.id, spec.prompt, spec.params_payload)
+            message_id = event.spawned.idempotency_key or self.id
+            self._heard(message_id, spec.prompt, spec.params_payload, spec.files)
         elif kind == "message_arrived" and event.message_arrived.message.sender == self._user:
             message, key = event.message_arrived.message, event.message_arrived.idempotency_key
             self.taken[key] = ""
@@ -156,18 +158,23 @@ class View:
         data = Payload(json=f'{{"schema":{schema}}}') if (schema := ask.schema_payload.json) else None
         return self._message(ask.question_id, a2a.ROLE_AGENT, ask.text, data)
 
-    def _heard(self, message_id: str, text: str, data: Payload | None) -> None:
-        self._history.append(self._message(message_id, a2a.ROLE_USER, text, data))
+    def _heard(self, message_id: str, text: str, data: Payload | None, files: Iterable[File] = ()) -> None:
+        self._history.append(self._message(message_id, a2a.ROLE_USER, text, data, files))
 
     def _message(
-        self, message_id: str, role: a2a.Role, text: str, data: Payload | None = None
+        self,
+        message_id: str,
+        role: a2a.Role,
+        text: str,
+        data: Payload | None = None,
+        files: Iterable[File] = (),
     ) -> a2a.Message:
         return a2a.Message(
             message_id=message_id,
             task_id=self.id,
             context_id=self.context_id,
             role=role,
-            parts=parts.write(text, data),
+            parts=parts.write(text, data, files),
         )
 
     def _chunk(self, content: list[a2a.Part], append: bool, last: bool = False) -> Update:

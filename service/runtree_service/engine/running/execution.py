@@ -3,9 +3,9 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import cached_property
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from runtree.admission.permits import Permit, Permits
 from runtree.admission.queues import QueueTime, unlimited
@@ -42,6 +42,12 @@ T = TypeVar("T")
 
 # Carries one run out, from its start or from where its log ends.
 Runner = Callable[["Execution"], Awaitable[None]]
+
+
+class Queue(Protocol):
+    """Whatever else an attempt waits its turn for."""
+
+    def take(self, tenant: str) -> AbstractAsyncContextManager[object]: ...
 
 
 class Execution:
@@ -97,7 +103,7 @@ class Execution:
 
     @asynccontextmanager
     async def attempt(
-        self, key: Key, limit: str = "", own: Permits | None = None, cleans_up: Callable[[], bool] = bool
+        self, key: Key, limit: str = "", own: Queue | None = None, cleans_up: Callable[[], bool] = bool
     ) -> AsyncIterator[Permit]:
         """Around anything with an effect: a step, a model call, a tool call. A halted run holds no permit."""
         tenant = self.run.terms.tenant
@@ -130,7 +136,7 @@ class Execution:
 
     @asynccontextmanager
     async def _turn(
-        self, tenant: str, limit: str, own: Permits | None, wanted: Callable[[], bool]
+        self, tenant: str, limit: str, own: Queue | None, wanted: Callable[[], bool]
     ) -> AsyncIterator[Permit | None]:
         """Waits in each queue. None means that the attempt was no longer wanted when its turn came."""
         with self._queue_time.waiting() as has_its_turn:

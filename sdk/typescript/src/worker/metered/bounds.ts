@@ -6,6 +6,7 @@ import { at, type Fields, isFilled, isObject, isOneOf, isSet, matches, RULES } f
 
 const { overhead: OVERHEAD, content: CONTENT } = RULES;
 const IMAGE_TOKENS = new Map(Object.entries(CONTENT.images));
+const PDFS = new Map<string, { data: string; with?: Fields; begins?: string }>(Object.entries(CONTENT.pdfs));
 const [MAX_DOUBTS, MAX_NAME] = [32, 100];
 // Marks for a provider's cache move from one request to the next, and change no count.
 const CACHE_MARK = /,"cache_control":\{[^{}]*\}|"cache_control":\{[^{}]*\},/g;
@@ -15,7 +16,9 @@ export class Unbounded extends Error {}
 
 /** A request's input. `counts` has the provider's own counts of the run's earlier requests. */
 export class Prompt {
-  readonly bound: number;
+  bound: number;
+  /** That `bound` leaves out. */
+  hasDocuments = false;
   readonly doubts = new Map<string, { name: string; why: string; onlyPrice: boolean }>();
   readonly #digest: string;
   readonly #isStored: boolean;
@@ -45,7 +48,7 @@ export class Prompt {
     for (const item of [items].flat()) {
       this.bound += add(item) + this.#correction(item);
       const counted = counts.get(digest.copy().digest("hex"));
-      if (counted) this.bound = counted + OVERHEAD.request; // So only what is new has the loose bound.
+      if (counted) this.#startFrom(counted); // So only what is new has the loose bound.
     }
     this.#digest = digest.digest("hex");
   }
@@ -53,6 +56,16 @@ export class Prompt {
   /** Reasoning comes back as a summary or a signature, but is read again in full. */
   counted(usage: Usage): void {
     this.counts.set(this.#digest, Number(usage.inputTokens + usage.reasoningTokens));
+  }
+
+  /** For the provider's count of a request that is yet to be sent. */
+  foretold(tokens: number): void {
+    this.counts.set(this.#digest, tokens);
+    this.#startFrom(tokens);
+  }
+
+  #startFrom(counted: number): void {
+    [this.bound, this.hasDocuments] = [counted + OVERHEAD.request, false];
   }
 
   #doubt(name: string, why: string, onlyPrice = false): void {
@@ -94,7 +107,7 @@ export class Prompt {
     }
   }
 
-  /** What the images in some content can cost, less their bytes. A tool's arguments are only text. */
+  /** What its images can cost, less their bytes and those of its PDFs. A tool's arguments are text. */
   #correction(part: unknown): number {
     if (Array.isArray(part)) return part.reduce<number>((sum, each) => sum + this.#correction(each), 0);
     if (!isObject(part)) return 0;
@@ -102,6 +115,9 @@ export class Prompt {
     const kind = text(part.type || ("id" in part && !("role" in part) ? "item_reference" : "message"));
     // An image costs by its pixels, and is scaled down first.
     if (IMAGE_TOKENS.has(kind)) return IMAGE_TOKENS.get(kind)! - this.#inlineImage(part).length;
+    const pdf = inlinePdf(kind, part);
+    this.hasDocuments ||= Boolean(pdf);
+    if (pdf) return -pdf.length;
     if (kind === "document" && isOneOf(at(part, "source.type"), ["text", "content"]))
       return this.#correction(part.source);
     if (kind === "reasoning" && this.#isStored && ![part.encrypted_content, part.content].some(isFilled))
@@ -120,6 +136,13 @@ export class Prompt {
     this.#doubt("image_url", "by URL or id could be anything: send the image inline");
     return "";
   }
+}
+
+function inlinePdf(kind: string, part: Fields): string {
+  const rule = PDFS.get(kind);
+  if (!rule || Object.entries(rule.with ?? {}).some(([path, value]) => at(part, path) !== value)) return "";
+  const data = at(part, rule.data);
+  return typeof data === "string" && data.startsWith(rule.begins ?? "") ? data : "";
 }
 
 export function text(value: unknown): string {

@@ -7,6 +7,7 @@ import type { Account } from "./account.js";
 import { Unbounded } from "./bounds.js";
 import { type Bill, events, FREE, ofStatus, Tally } from "./replies.js";
 import { type ModelRequest, read, UNNAMED } from "./requests.js";
+import { at, RULES } from "./rules.js";
 import { type Departure, departures } from "./wire.js";
 
 /** Really sends. */
@@ -26,10 +27,28 @@ export async function meter(request: Request, account: Account, wire: Wire, sign
   }
   const headers = without(request.headers, "content-length", "transfer-encoding");
   for (;;) {
-    const call = new ModelCall(asked, account, await account.reserve(asked.reserve, signal), signal);
-    const response = await call.send((body) => wire(request, { headers, body }));
+    const grant = await account.reserve(asked.reserve, signal).catch((error: unknown) => {
+      if (!(error instanceof RuntreeError && error.reason === "COUNT_FIRST")) throw error;
+    });
+    const response = await (grant
+      ? new ModelCall(asked, account, grant, signal).send((body) => wire(request, { headers, body }))
+      : count(asked, new URL(request.url), without(headers, "idempotency-key"), wire));
     if (response) return response;
   }
+}
+
+/** Bounds a request with PDFs anew. It returns a refusal or an outage, which the request would have met too. */
+async function count(asked: ModelRequest, url: URL, headers: Headers, wire: Wire): Promise<Response | undefined> {
+  const rule = asked.endpoint.counting!;
+  url.pathname = url.pathname.replace(/\/+$/, "") + rule.path;
+  const response = await wire(new Request(url, { method: "POST", headers, body: asked.only(rule.fields) }));
+  if (!(response.ok || RULES.cannot_count.includes(response.status))) return response;
+  const answer: unknown = await response.json().catch((error: unknown) => {
+    if (!(error instanceof SyntaxError)) throw error;
+  });
+  const tokens = at(answer, "input_tokens") as number;
+  const isCount = response.ok && Number.isInteger(tokens) && tokens > 0 && tokens <= RULES.usage.most;
+  asked.takeCount(isCount ? Math.ceil((tokens * (100 + rule.margin_percent)) / 100) : undefined);
 }
 
 /** One request with its grant, until it is settled. */

@@ -77,6 +77,9 @@ export class ModelRequest {
       maxOutputTokens: BigInt(endpoint.caps.length ? own : 1), // Zero would ask for the default.
       minOutputTokens: BigInt(this.#isSigned ? own : Math.min(least, own || least)),
     });
+    this.reserve.hasDocuments = this.prompt.hasDocuments;
+    if (this.prompt.hasDocuments && endpoint.counting && !this.#isSigned)
+      this.reserve.canCount = matches(endpoint.counting.after, url.replace(/\/+$/, ""));
     if (this.#isSigned && !this.reserve.maxOutputTokens)
       this.reserve.unbounded = `a signed request cannot be given a cap: set \`${this.#usualCap()}\``;
   }
@@ -103,6 +106,18 @@ export class ModelRequest {
     }
     if (this.#isSigned || !changes.length) return this.content;
     return Buffer.from(JSON.stringify(changes.reduce(changed, this.#body)));
+  }
+
+  /** Gives the body with only these fields. */
+  only(names: string[]): string {
+    return JSON.stringify(Object.fromEntries(Object.entries(this.#body).filter(([name]) => names.includes(name))));
+  }
+
+  /** Undefined means that the provider has no count to give. */
+  takeCount(tokens: number | undefined): void {
+    if (tokens) this.prompt.foretold(tokens);
+    const { bound, hasDocuments } = this.prompt;
+    Object.assign(this.reserve, { inputTokens: BigInt(bound), hasDocuments, canCount: false });
   }
 
   /** OpenAI refuses the older name for some models. Others may ignore the newer, which is worse. */
