@@ -58,7 +58,6 @@ class Toolbox:
     def __init__(
         self, execution: Execution, tools: Mapping[str, Tool], taken: Container[str], settings: Settings
     ) -> None:
-        run = execution.run
         self.delegation = delegation.Delegation(execution)
         self._execution = execution
         self._settings = settings
