@@ -5,8 +5,11 @@ from cryptography.fernet import Fernet
 
 from runtree import Status
 from tests.processes.test_docs import blocks
+from tests.support import mcp_host
+from tests.support.hosts import HOST_AGENTS
 from tests.support.in_process import question_of
 from tests.support.server import runtree, sql
+from tests.support.typescript import call
 from tests.support.waiting import all_events, events_until, of_kind
 
 pytest_plugins = ["tests.support.typescript"]
@@ -131,3 +134,24 @@ async def test_the_guides_agent_gets_its_secret_through_a_rotation_of_the_key(se
         assert (await client.run("whoami")).final_text == "the token has 14 characters"
     assert secret("list").startswith("github  put at 20")
     assert (secret("delete", "github"), secret("list")) == ("deleted github\n", "")
+
+
+def test_the_typescript_client_puts_lists_and_deletes(serve, sqlite, project):
+    url = serve(sqlite, http="127.0.0.1:0", secrets_key=Fernet.generate_key().decode()).url
+    program = f"""
+        import {{ Client }} from "runtree";
+        const [client, shared] = [new Client("{url}"), {{ forTenant: true }}];
+        await client.putSecret("mine", "0123456789");
+        await client.putSecret("ours", "0123456789", shared);
+        for (const {{ name }} of await client.listSecrets(shared)) console.log(name);
+        console.log(await client.deleteSecret("mine"), await client.deleteSecret("ours"));
+    """
+    assert call("node", "--input-type=module", "-e", program, cwd=project) == "ours\ntrue false\n"
+
+
+@pytest.mark.slow
+async def test_an_mcp_host_gets_the_command_for_a_secret_and_no_form(serve, sqlite):
+    server = serve(sqlite, HOST_AGENTS, http="127.0.0.1:0", secrets_key=Fernet.generate_key().decode())
+    async with mcp_host.host(server, token="any", user=(user := mcp_host.User())) as it:
+        [question] = (await it.wait(await it.start("key_optional", "github")))["questions"]
+    assert (question["command"], user.forms) == ("runtree secret put github", [])
