@@ -39,7 +39,7 @@ async def put_back(values: Values, slots: list[Slot], request: Any, response: An
         is_wanted = not is_event or (request.include_step_values if is_step else request.include_values)
         if is_wanted and (room := room - slot.blob.size) >= 0:
             fitting.append(slot)
-        elif not (is_step or isinstance(slot.message, Payload)):  # A payload's view says it.
+        elif not (is_batch or is_step or isinstance(slot.message, Payload)):  # A payload's view says it.
             note = f"{slot.blob.beginning} [{slot.blob.size:,} bytes in all: read {slot.blob_name}]"
             setattr(slot.message, slot.name, note)
     await values.fill(caller.tenant, fitting)
