@@ -13,6 +13,7 @@ from tests.support.typescript import call
 from tests.support.waiting import all_events, events_until, of_kind
 
 pytest_plugins = ["tests.support.typescript"]
+pytestmark = pytest.mark.slow
 
 SPILT = 'tök/"quoted\\+9f8e7d6c5b4a'
 TELLING = "9f8e7d6c5b4a"
@@ -74,7 +75,6 @@ async def test_a_cancel_ends_a_run_that_waits_for_a_secret(client):
     assert not of_kind(await all_events(run), "cancelled")[0].cancelled.cleanup_skipped
 
 
-@pytest.mark.slow
 async def test_replay_holds_when_secrets_are_replaced_put_or_deleted(host, client, effects):
     await client.put_secret("replaced", "first-value")
     holder = await client.start("keyholder", "replaced", params=effects.params)
@@ -110,7 +110,6 @@ async def test_replay_holds_when_secrets_are_replaced_put_or_deleted(host, clien
     ]
 
 
-@pytest.mark.slow
 async def test_the_guides_agent_gets_its_secret_through_a_rotation_of_the_key(serve, sqlite, tmp_path):
     (tmp_path / "issues.py").write_text(blocks("docs/guides/secrets.md", "python")[0])
     old, new = (runtree("secret", "key").stdout.strip() for _ in range(2))
@@ -149,7 +148,6 @@ def test_the_typescript_client_puts_lists_and_deletes(serve, sqlite, project):
     assert call("node", "--input-type=module", "-e", program, cwd=project) == "ours\ntrue false\n"
 
 
-@pytest.mark.slow
 async def test_an_mcp_host_gets_the_command_for_a_secret_and_no_form(serve, sqlite):
     server = serve(sqlite, HOST_AGENTS, http="127.0.0.1:0", secrets_key=Fernet.generate_key().decode())
     async with mcp_host.host(server, token="any", user=(user := mcp_host.User())) as it:

@@ -101,7 +101,9 @@ async def test_the_longest_idle_session_is_closed_to_make_room(crm, monkeypatch)
         assert closed == ["ann-0123456789"]
 
 
-@pytest.mark.parametrize("api", ["openai", "openai-chat", "anthropic"])
+@pytest.mark.parametrize(
+    "api", ["openai-chat", *(pytest.param(it, marks=pytest.mark.slow) for it in ("openai", "anthropic"))]
+)
 async def test_each_user_pays_with_their_own_key_and_a_provider_that_quotes_it_is_masked(
     sqlite, api, monkeypatch
 ):
