@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from runtree.v1.event_pb2 import RunEvent
-from runtree.v1.store_pb2 import ScheduleEvent, SegmentsPruned, TreePruned
+from runtree.v1.store_pb2 import ScheduleEvent, SchedulesErased, SegmentsPruned, TreePruned
 from runtree_projections import summaries
 
 _KINDS = {f"run.{kind}": kind for kind in sorted(summaries.KINDS)}
 # No read model needs any other.
-TOPICS = ["tree.pruned", "segments.pruned", "schedule.defined", *_KINDS]
+TOPICS = ["tree.pruned", "segments.pruned", "schedule.defined", "schedules.erased", *_KINDS]
 
 
 class Batch:
@@ -19,6 +19,7 @@ class Batch:
         self.run_events: list[tuple[int, RunEvent]] = []
         self.of_kind: defaultdict[str, list[tuple[int, RunEvent]]] = defaultdict(list)
         self.schedules: list[tuple[int, ScheduleEvent]] = []
+        self.erased_schedules: list[int] = []  # The positions of their definitions.
         self.tombstones: list[TreePruned] = []
         self.pruned_segments: list[tuple[int, SegmentsPruned]] = []
         for position, topic, state in stored:
@@ -30,5 +31,7 @@ class Batch:
                 self.tombstones.append(TreePruned.FromString(state))
             elif topic == "segments.pruned":
                 self.pruned_segments.append((position, SegmentsPruned.FromString(state)))
+            elif topic == "schedules.erased":
+                self.erased_schedules += SchedulesErased.FromString(state).positions
             else:
                 self.schedules.append((position, ScheduleEvent.FromString(state)))

@@ -31,6 +31,8 @@ def write(tx: Transaction, batch: Batch) -> None:
     }
     rows = [(*key, defined.schedule.user, int(defined.deleted), at) for key, (defined, at) in latest.items()]
     tx.insert(SCHEDULES, "tenant, name, user_name, deleted, position", rows, _UPDATE)
+    if batch.erased_schedules:
+        tx.query(f"DELETE FROM {SCHEDULES} WHERE position = ANY(?)", batch.erased_schedules)
 
 
 def count(db: Database, tenant: str) -> int:

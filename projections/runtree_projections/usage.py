@@ -83,7 +83,21 @@ def write(tx: Transaction, batch: Batch) -> None:
         counted = _take_back(tx, tombstone.tree_id)
         if tombstone.usage:  # The first release's tombstones carry none.
             changes += [*_filed(tombstone.usage), *counted]
-    _add(tx, DAILY, _KEY, changes)
+    _change_daily(tx, changes)
+
+
+def refile(tx: Transaction, old: Iterable[UsageLine], new: Iterable[UsageLine]) -> None:
+    """For tombstones that were counted already, and have since been rewritten."""
+    taken_back = [(key, [-figure for figure in figures]) for key, figures in _filed(old)]
+    _change_daily(tx, [*taken_back, *_filed(new)])
+
+
+def nameless(summed: Iterable[UsageLine]) -> list[UsageLine]:
+    """The same sums, with no user or label."""
+    return merged(
+        UsageLine(tenant=line.tenant, agent=line.agent, model=line.model, day=line.day, figures=line.figures)
+        for line in summed
+    )
 
 
 def lines(spent: Iterable[RunEvent], spenders: Mapping[str, Spender]) -> list[UsageLine]:
@@ -139,9 +153,17 @@ def _filed(summed: Iterable[UsageLine]) -> Iterator[tuple[Key, Figures]]:
             yield key, [line.figures.get(name, 0) for name in FIGURES]
 
 
+def _change_daily(tx: Transaction, changes: Iterable[tuple[Key, Figures]]) -> None:
+    """A row that has nothing left goes, since its key names a user."""
+    is_empty = " AND ".join([*(f"{name} = ?" for name in Key._fields), *(f"{name} = 0" for name in FIGURES)])
+    for key, figures in _add(tx, DAILY, _KEY, changes).items():
+        if min(figures) < 0:
+            tx.query(f"DELETE FROM {DAILY} WHERE {is_empty}", *key)
+
+
 def _add(
     tx: Transaction, table: str, key_columns: str, changes: Iterable[tuple[tuple[str, ...], Figures]]
-) -> None:
+) -> dict[tuple[str, ...], Figures]:
     sums: dict[tuple[str, ...], Figures] = {}
     for key, figures in changes:
         sums[key] = [a + b for a, b in zip(sums[key], figures, strict=True)] if key in sums else figures
@@ -149,3 +171,4 @@ def _add(
     rows = [(*key, *figures) for key, figures in sums.items() if any(figures)]
     columns = ", ".join([key_columns, *FIGURES])
     tx.insert(table, columns, rows, f"ON CONFLICT ({key_columns}) DO UPDATE SET {adding}")
+    return sums

@@ -20,9 +20,11 @@ from runtree_service.agents.tools.registry import open_tools
 from runtree_service.api.agents import AgentService
 from runtree_service.api.auth import Authenticator
 from runtree_service.api.callers import CallerService
+from runtree_service.api.deleting import DeletionService
 from runtree_service.api.engine import Engine
 from runtree_service.api.files import FileService
 from runtree_service.api.gate import Gate
+from runtree_service.api.jobs import JobStarts
 from runtree_service.api.model_calls import EventsOf, ModelCallService
 from runtree_service.api.pressure import Pressure
 from runtree_service.api.runs import RunService
@@ -32,12 +34,15 @@ from runtree_service.api.talk import TalkService
 from runtree_service.api.usage import UsageService
 from runtree_service.api.workers import WorkerService
 from runtree_service.clock import Clock
+from runtree_service.domain.jobs import JOBS
 from runtree_service.doors.opening import Server, Supervisor, open_doors
 from runtree_service.engine.commands import Commands
 from runtree_service.engine.continuing import NewSegments
 from runtree_service.engine.daily_caps import DailyCaps
 from runtree_service.engine.forks import Forks
 from runtree_service.engine.garbage import GarbageCollector
+from runtree_service.engine.jobs.deletions import Deletions
+from runtree_service.engine.jobs.frame import Jobs
 from runtree_service.engine.limits import SharedLimits
 from runtree_service.engine.owning.idle_trees import IdleTrees
 from runtree_service.engine.owning.live import Listener, LiveTree
@@ -53,6 +58,7 @@ from runtree_service.engine.reading.projector import Projector
 from runtree_service.engine.reading.reader import Readers
 from runtree_service.engine.reading.watches import Watches
 from runtree_service.engine.replica import Replica
+from runtree_service.engine.retention import Retention
 from runtree_service.engine.running.crash_isolation import CrashIsolation
 from runtree_service.engine.running.execution import Runner
 from runtree_service.engine.running.launcher import Launcher
@@ -149,6 +155,7 @@ def _assemble(
     rules, tasks = catalog.rules, Tasks()
     trees: dict[str, LiveTree] = {}  # Only the owner changes it.
     hints: defaultdict[str, Bell] = defaultdict(Bell)  # By the topic on which other replicas say "look now".
+    agents = [*catalog.runners, *JOBS]
     log_grew, commit_times = Bell(), commit_histogram()
 
     def on_commit(seconds: float) -> None:
@@ -162,7 +169,7 @@ def _assemble(
             db,
             clock,
             settings.lease_seconds,
-            catalog.runners,
+            agents,
             settings.max_commit_bytes,
             on_commit,
             settings.blobs,
@@ -182,7 +189,9 @@ def _assemble(
     caps = DailyCaps(store, projector, rules, clock)
     limits = SharedLimits(settings.limits, store, hints["limits"])
     permits, isolation = settings.permits(settings.max_concurrent_steps), CrashIsolation(settings, clock)
-    runners = {name: insider.around(each) if insider else each for name, each in catalog.runners.items()}
+    jobs = Jobs(store, projector, tasks)
+    runners = {**catalog.runners, **dict.fromkeys(JOBS, jobs.run)}
+    runners = {name: insider.around(each) if insider else each for name, each in runners.items()}
     launcher = Launcher(runners, rules, past, readers, caps, permits, store, isolation, limits, finder)
     dispatcher = Dispatcher(trees, store, rules, isolation, hints, tasks)
     parked, resting_count = ParkedTrees(clock), RestingCount(store.lease)
@@ -192,7 +201,7 @@ def _assemble(
         trees, resting_count, store, projector, permits, streams, commit_times, lambda: pressure.refusals
     )
     listeners: list[Listener] = [caps, copies, garbage, parked, feed, isolation, launcher, dispatcher]
-    listeners += [QueuedTurns(readers), Snapshots(store, tasks), metrics, pressure]
+    listeners += [QueuedTurns(readers), Snapshots(store, tasks), jobs, metrics, pressure]
     if insider:
         listeners.insert(0, insider)
     if traces_wanted(os.environ):
@@ -212,9 +221,12 @@ def _assemble(
     if insider:
         insider.enter(Insides(store, owner, launcher))
     idle = IdleTrees(owner, store, clock, launcher.agents_wait, settings.rest_after_seconds)
-    replica = Replica(owner, store, rules, catalog.runners, idle, parked, dispatcher, hints, log_grew, tasks)
+    replica = Replica(owner, store, rules, agents, idle, parked, dispatcher, hints, log_grew, tasks)
     starts = Starts(owner, store, readers, Forks(store, readers, projector, rules), rules, clock)
-    commands = Commands(owner, store, readers, past, caps, rules, replica.wake, hints["reply"], tasks)
+    commands = Commands(
+        owner, store, readers, past, caps, rules, replica.wake, replica.hand_over_soon, hints["reply"], tasks
+    )
+    jobs.kinds |= Deletions(store, commands, projector).kinds()
     scheduler = Scheduler(starts, commands, readers, store, projector, rules, clock, tasks)
     secret_questions = SecretQuestions(commands, projector, db)
 
@@ -228,6 +240,7 @@ def _assemble(
             SecretService(store, secrets, secret_questions),
             CallerService(),
             file_service,
+            DeletionService(JobStarts(starts, readers, store)),
         ],
         _service(agent_service_pb2): [AgentService(dispatcher, rules)],
         _service(worker_service_pb2): [
@@ -274,6 +287,9 @@ def _assemble(
         scheduler.start()
         if keys.ids:
             secret_questions.start(tasks)
+        jobs.start()
+        days = {name: table.retention_days for name, table in settings.tenants.items()}
+        Retention(store, rules, settings.retention_days, days).start(tasks)
         limits.start(tasks)
         dispatcher.start()
         stack.push_async_callback(dispatcher.stop)

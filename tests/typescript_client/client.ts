@@ -21,6 +21,15 @@ function refused(
 }
 
 await play({
+  async "runs are deleted, and an empty value in a filter is refused"() {
+    const { runId } = await client.run("mirror", "", { labels: { kind: "doomed" } });
+    const filter = { labels: { kind: "doomed" } };
+    await assert.rejects(client.deleteRuns({ filter: { ...filter, agent: "" } }), InvalidRequest);
+    await assert.rejects(client.deleteRuns({ user: "boss" }), AccessDenied);
+    assert.deepEqual((await (await client.deleteRuns({ filter })).result()).structured, { trees: 1 });
+    await assert.rejects(client.handle(runId).get(), NotFound);
+  },
+
   async "runs are started, steered and read"() {
     const params = { when: new Date(0), n: 3, none: null, gone: undefined };
     const { structured } = await client.run("mirror", "", { params });

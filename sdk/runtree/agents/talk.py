@@ -63,4 +63,4 @@ def mismatch_question(parked: RunEvent, user: str) -> pb.Question:
 def refusal_in_words(answer: pb.Answer) -> str:
     if answer.verdict == pb.VERDICT_EXPIRED:
         return "nobody answered in time"
-    return f"{answer.user} refused{answer.comment and f': {answer.comment}'}"
+    return f"{answer.user or 'somebody'} refused{answer.comment and f': {answer.comment}'}"

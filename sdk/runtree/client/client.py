@@ -125,6 +125,28 @@ class Client(ScheduleMethods, FileMethods, SecretMethods):
                 request.after_position = changes.position
                 yield changes
 
+    async def delete_runs(
+        self, /, *run_ids: str, dry_run: bool = False, idempotency_key: str = "", **filters: Any
+    ) -> "RunHandle":
+        """Starts a job that deletes these trees, or the roots that match the filters of `list_runs`."""
+        for name, value in filters.items():
+            if not value:  # It would select nothing less, so more would go than was meant.
+                raise refusal("INVALID_FIELD", "is empty: leave it out, or give it a value", f"filter.{name}")
+        request = rpc.DeleteRunsRequest(run_ids=run_ids, filter=_filter(filters) if filters else None)
+        return await self._delete(request, dry_run, idempotency_key)
+
+    async def delete_user(
+        self, user: str, *, dry_run: bool = False, idempotency_key: str = ""
+    ) -> "RunHandle":
+        """Starts a job that deletes all that a user has, and blanks their name wherever else it stands."""
+        request = rpc.DeleteRunsRequest(user=check_text(user, "user"))
+        return await self._delete(request, dry_run, idempotency_key)
+
+    async def _delete(self, request: rpc.DeleteRunsRequest, dry_run: bool, key: str) -> "RunHandle":
+        request.dry_run, request.idempotency_key = dry_run, key or uuid.uuid4().hex
+        response = await self._connection.call(RunServiceStub, "DeleteRuns", request)
+        return RunHandle(self._connection, response.run_id, response.deduplicated)
+
     async def list_questions(self, run_id: str = "") -> AsyncGenerator[Question]:
         """Open questions, oldest first: those of a run and all below it, or all that you may answer."""
         request = rpc.ListQuestionsRequest(run_id=run_id)

@@ -41,6 +41,8 @@ class _RunnerEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Runner.ValueTy
     """The caller, through SpawnChildren, PollChildren and FinishRun."""
     RUNNER_WORKER: _Runner.ValueType  # 4
     """A worker, through WorkerService."""
+    RUNNER_JOB: _Runner.ValueType  # 210
+    """The server itself, for a job such as a deletion."""
 
 class Runner(_Runner, metaclass=_RunnerEnumTypeWrapper):
     """What carries a run out."""
@@ -55,6 +57,8 @@ RUNNER_EXTERNAL: Runner.ValueType  # 3
 """The caller, through SpawnChildren, PollChildren and FinishRun."""
 RUNNER_WORKER: Runner.ValueType  # 4
 """A worker, through WorkerService."""
+RUNNER_JOB: Runner.ValueType  # 210
+"""The server itself, for a job such as a deletion."""
 Global___Runner: _TypeAlias = Runner  # noqa: Y015
 
 class _HoldUp:

@@ -139,6 +139,11 @@ class RunServiceStub:
                 request_serializer=runtree_dot_v1_dot_file__pb2.ReadFileRequest.SerializeToString,
                 response_deserializer=runtree_dot_v1_dot_file__pb2.ReadFileResponse.FromString,
                 _registered_method=True)
+        self.DeleteRuns = channel.unary_unary(
+                '/runtree.v1.RunService/DeleteRuns',
+                request_serializer=runtree_dot_v1_dot_run__service__pb2.DeleteRunsRequest.SerializeToString,
+                response_deserializer=runtree_dot_v1_dot_run__service__pb2.DeleteRunsResponse.FromString,
+                _registered_method=True)
         self.GetUsage = channel.unary_unary(
                 '/runtree.v1.RunService/GetUsage',
                 request_serializer=runtree_dot_v1_dot_usage__pb2.GetUsageRequest.SerializeToString,
@@ -312,6 +317,13 @@ class RunServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeleteRuns(self, request, context):
+        """Starts a job that deletes whole trees, or all that one user has. The job is a run: watch it for its end.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetUsage(self, request, context):
         """Sums tokens and cost over a period, by day, agent, model, user or label.
         """
@@ -451,6 +463,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.ReadFile,
                     request_deserializer=runtree_dot_v1_dot_file__pb2.ReadFileRequest.FromString,
                     response_serializer=runtree_dot_v1_dot_file__pb2.ReadFileResponse.SerializeToString,
+            ),
+            'DeleteRuns': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteRuns,
+                    request_deserializer=runtree_dot_v1_dot_run__service__pb2.DeleteRunsRequest.FromString,
+                    response_serializer=runtree_dot_v1_dot_run__service__pb2.DeleteRunsResponse.SerializeToString,
             ),
             'GetUsage': grpc.unary_unary_rpc_method_handler(
                     servicer.GetUsage,
@@ -1001,6 +1018,33 @@ class RunService:
             '/runtree.v1.RunService/ReadFile',
             runtree_dot_v1_dot_file__pb2.ReadFileRequest.SerializeToString,
             runtree_dot_v1_dot_file__pb2.ReadFileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteRuns(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtree.v1.RunService/DeleteRuns',
+            runtree_dot_v1_dot_run__service__pb2.DeleteRunsRequest.SerializeToString,
+            runtree_dot_v1_dot_run__service__pb2.DeleteRunsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -81,6 +81,8 @@ class RunServiceStub:
     """Stores a file of up to 1 GiB as the caller's. Equal bytes are stored once, so it is safe to repeat."""
     ReadFile: _grpc.UnaryStreamMultiCallable[_file_pb2.ReadFileRequest, _file_pb2.ReadFileResponse]
     """Streams the bytes of a file, or of a large value."""
+    DeleteRuns: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.DeleteRunsRequest, _run_service_pb2.DeleteRunsResponse]
+    """Starts a job that deletes whole trees, or all that one user has. The job is a run: watch it for its end."""
     GetUsage: _grpc.UnaryUnaryMultiCallable[_usage_pb2.GetUsageRequest, _usage_pb2.GetUsageResponse]
     """Sums tokens and cost over a period, by day, agent, model, user or label."""
     GetModelCall: _grpc.UnaryUnaryMultiCallable[_model_call_pb2.GetModelCallRequest, _model_call_pb2.GetModelCallResponse]
@@ -142,6 +144,8 @@ class RunServiceAsyncStub(RunServiceStub):
     """Stores a file of up to 1 GiB as the caller's. Equal bytes are stored once, so it is safe to repeat."""
     ReadFile: _aio.UnaryStreamMultiCallable[_file_pb2.ReadFileRequest, _file_pb2.ReadFileResponse]  # type: ignore[assignment]
     """Streams the bytes of a file, or of a large value."""
+    DeleteRuns: _aio.UnaryUnaryMultiCallable[_run_service_pb2.DeleteRunsRequest, _run_service_pb2.DeleteRunsResponse]  # type: ignore[assignment]
+    """Starts a job that deletes whole trees, or all that one user has. The job is a run: watch it for its end."""
     GetUsage: _aio.UnaryUnaryMultiCallable[_usage_pb2.GetUsageRequest, _usage_pb2.GetUsageResponse]  # type: ignore[assignment]
     """Sums tokens and cost over a period, by day, agent, model, user or label."""
     GetModelCall: _aio.UnaryUnaryMultiCallable[_model_call_pb2.GetModelCallRequest, _model_call_pb2.GetModelCallResponse]  # type: ignore[assignment]
@@ -314,6 +318,14 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_file_pb2.ReadFileResponse], _abc.AsyncIterator[_file_pb2.ReadFileResponse]]:
         """Streams the bytes of a file, or of a large value."""
+
+    @_abc_1.abstractmethod
+    def DeleteRuns(
+        self,
+        request: _run_service_pb2.DeleteRunsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.DeleteRunsResponse, _abc.Awaitable[_run_service_pb2.DeleteRunsResponse]]:
+        """Starts a job that deletes whole trees, or all that one user has. The job is a run: watch it for its end."""
 
     @_abc_1.abstractmethod
     def GetUsage(

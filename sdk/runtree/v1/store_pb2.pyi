@@ -230,6 +230,64 @@ class TreePruned(_message.Message):
 Global___TreePruned: _TypeAlias = TreePruned  # noqa: Y015
 
 @_typing.final
+class JobOrder(_message.Message):
+    """What a job works on. It is kept apart from the job's events, and only until the job ends."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_IDS_FIELD_NUMBER: _builtins.int
+    FILTER_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    before: _builtins.int
+    """Of those, the ones that were spawned before this position in the log."""
+    @_builtins.property
+    def run_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """These roots."""
+
+    @_builtins.property
+    def filter(self) -> _run_service_pb2.RunFilter:
+        """Or else the roots that match."""
+
+    def __init__(
+        self,
+        *,
+        run_ids: _abc.Iterable[_builtins.str] | None = ...,
+        filter: _run_service_pb2.RunFilter | None = ...,
+        before: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["before", b"before", "filter", b"filter", "run_ids", b"run_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobOrder: _TypeAlias = JobOrder  # noqa: Y015
+
+@_typing.final
+class SchedulesErased(_message.Message):
+    """Definitions of schedules were removed from the log, with their user."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POSITIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Where they were."""
+
+    def __init__(
+        self,
+        *,
+        positions: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["positions", b"positions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SchedulesErased: _TypeAlias = SchedulesErased  # noqa: Y015
+
+@_typing.final
 class SegmentsPruned(_message.Message):
     """The old segments of a run that has continued as new were removed. It replaces the tree's earlier one."""
 
@@ -568,6 +626,7 @@ class Command(_message.Message):
     SEND_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
+    RELOAD_FIELD_NUMBER: _builtins.int
     WORKER_ID_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
@@ -578,6 +637,8 @@ class Command(_message.Message):
     """The run that it is for."""
     claim: _builtins.bool
     """A worker asks for the run."""
+    reload: _builtins.bool
+    """A name was blanked in the tree's events, so its owner is to read them again."""
     worker_id: _builtins.str
     """The worker that claims or acts."""
     @_builtins.property
@@ -657,6 +718,7 @@ class Command(_message.Message):
         send: _run_service_pb2.SendMessageRequest | None = ...,
         answer: _run_service_pb2.AnswerQuestionRequest | None = ...,
         secret: Global___SecretNews | None = ...,
+        reload: _builtins.bool = ...,
         worker_id: _builtins.str = ...,
         protocol: _builtins.int = ...,
         user: _builtins.str = ...,
@@ -664,11 +726,11 @@ class Command(_message.Message):
         authenticated: _builtins.bool = ...,
         earlier: Global___MessageKept | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["act", b"act", "answer", b"answer", "cancel", b"cancel", "claim", b"claim", "earlier", b"earlier", "finish", b"finish", "kind", b"kind", "pause", b"pause", "poll", b"poll", "resume", b"resume", "secret", b"secret", "send", b"send", "spawn", b"spawn"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["act", b"act", "answer", b"answer", "cancel", b"cancel", "claim", b"claim", "earlier", b"earlier", "finish", b"finish", "kind", b"kind", "pause", b"pause", "poll", b"poll", "reload", b"reload", "resume", b"resume", "secret", b"secret", "send", b"send", "spawn", b"spawn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["act", b"act", "answer", b"answer", "authenticated", b"authenticated", "cancel", b"cancel", "claim", b"claim", "earlier", b"earlier", "finish", b"finish", "kind", b"kind", "pause", b"pause", "poll", b"poll", "protocol", b"protocol", "resume", b"resume", "run_id", b"run_id", "scopes", b"scopes", "secret", b"secret", "send", b"send", "spawn", b"spawn", "user", b"user", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["act", b"act", "answer", b"answer", "authenticated", b"authenticated", "cancel", b"cancel", "claim", b"claim", "earlier", b"earlier", "finish", b"finish", "kind", b"kind", "pause", b"pause", "poll", b"poll", "protocol", b"protocol", "reload", b"reload", "resume", b"resume", "run_id", b"run_id", "scopes", b"scopes", "secret", b"secret", "send", b"send", "spawn", b"spawn", "user", b"user", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawn", "poll", "finish", "cancel", "pause", "resume", "claim", "act", "send", "answer", "secret"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawn", "poll", "finish", "cancel", "pause", "resume", "claim", "act", "send", "answer", "secret", "reload"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

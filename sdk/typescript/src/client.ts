@@ -3,6 +3,7 @@
 import type { MessageInitShape } from "@bufbuild/protobuf";
 
 import { type CallOptions, type ClientOptions, Connection } from "./connection.js";
+import { refusal } from "./errors.js";
 import type { Agent } from "./gen/runtree/v1/agent_service_pb.js";
 import type { Run, RunStatus } from "./gen/runtree/v1/run_pb.js";
 import type { RunFilterSchema } from "./gen/runtree/v1/run_service_pb.js";
@@ -88,6 +89,21 @@ export class Client {
     } while (pageToken);
   }
 
+  /** Starts a job that deletes whole trees, or all that one user has. Its result says how much. */
+  async deleteRuns(
+    what: { runIds: string[] } | { filter: Filter } | { user: string },
+    { dryRun, idempotencyKey, signal }: { dryRun?: boolean; idempotencyKey?: string } & CallOptions = {},
+  ): Promise<RunHandle> {
+    const request = {
+      ...what,
+      filter: "filter" in what ? withoutGaps(what.filter) : undefined,
+      dryRun,
+      idempotencyKey: idempotencyKey || newKey(),
+    };
+    const { runId, deduplicated } = await this.#connection.call((runs) => runs.deleteRuns(request), signal);
+    return new RunHandle(this.#connection, runId, deduplicated);
+  }
+
   /** Open questions, oldest first: those of a run and all below it, or all that you may answer. */
   async *listQuestions(runId = "", { signal }: CallOptions = {}): AsyncGenerator<Question, void> {
     let pageToken = "";
@@ -142,6 +158,16 @@ export class Client {
   listAgents({ signal }: CallOptions = {}): Promise<Agent[]> {
     return this.#connection.agents(signal);
   }
+}
+
+/** An empty value would select nothing less, so more would go than was meant. */
+function withoutGaps(filter: Filter) {
+  for (const [name, value] of Object.entries(filter)) {
+    if (!value || (typeof value === "object" && !Object.keys(value).length)) {
+      throw refusal("INVALID_FIELD", "is empty: leave it out, or give it a value", `filter.${name}`);
+    }
+  }
+  return { ...filter, statuses: filter.statuses?.map(fromStatus) };
 }
 
 function startRequest(agent: string, prompt: string, options: StartOptions) {

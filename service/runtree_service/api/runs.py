@@ -94,7 +94,7 @@ class RunService:
         self, request: rpc.WatchRunsRequest, caller: Caller
     ) -> AsyncIterator[rpc.WatchRunsResponse | None]:
         projector = self._projector
-        _check_filter(request.filter)
+        check_filter(request.filter)
         await projector.catch_up()
         if not 0 <= request.after_position <= projector.position:
             raise refusal("INVALID_FIELD", f"the log ends at position {projector.position}", "after_position")
@@ -113,7 +113,7 @@ class RunService:
 
     @needs(READ)
     async def list_runs(self, request: rpc.ListRunsRequest, caller: Caller) -> rpc.ListRunsResponse:
-        _check_filter(request.filter)
+        check_filter(request.filter)
         size, before = page_bounds(request.page_size, request.page_token)
         return await self._projector.page(caller, request.filter, size, before)
 
@@ -208,7 +208,7 @@ def page_bounds(page_size: int, page_token: str, first: int = 2**63 - 1) -> tupl
     return min(page_size or DEFAULT_PAGE, MAX_PAGE), int(page_token or first)
 
 
-def _check_filter(which: rpc.RunFilter) -> None:
+def check_filter(which: rpc.RunFilter) -> None:
     for prefix, part in (("filter", which), ("filter.usage", which.usage)):
         for given, value in part.ListFields():
             if isinstance(value, str):

@@ -10,7 +10,19 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 import typer
 
 from runtree_service import files
-from runtree_service.cli import demo, forks, mcp, operate, runs, schedules, secrets, talk, transcript, usage
+from runtree_service.cli import (
+    deleting,
+    demo,
+    forks,
+    mcp,
+    operate,
+    runs,
+    schedules,
+    secrets,
+    talk,
+    transcript,
+    usage,
+)
 from runtree_service.cli import files as file_commands
 from runtree_service.cli.chat import command as chat
 
@@ -22,6 +34,7 @@ app = typer.Typer(
 )
 for commands in (runs.app, chat.app, talk.app, forks.app, transcript.app, usage.app, operate.app, demo.app):
     app.add_typer(commands)
+app.add_typer(deleting.app)
 app.add_typer(mcp.app)
 app.add_typer(file_commands.app, name="file")
 app.add_typer(schedules.app, name="schedule")

@@ -242,6 +242,12 @@ async def prune(
         str, typer.Option(help="Only what ended this long ago, such as 30d, 12h or 0s.", show_default=False)
     ] = "",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count.")] = False,
+    stray_blobs: Annotated[
+        bool,
+        typer.Option(
+            "--stray-blobs", help="After a restore: only remove blobs that the store does not know."
+        ),
+    ] = False,
     db: Db = None,
     config: Config = None,
 ) -> None:
@@ -250,6 +256,7 @@ async def prune(
     Without --older-than, slots and trees without a key are kept as long as a key would be: a day.
     """
     from runtree_service.settings import load_settings
+    from runtree_service.store.blobs import strays
     from runtree_service.store.blobs.blobs import Blobs
     from runtree_service.store.maintenance import open_log
     from runtree_service.store.prune import Pruner
@@ -261,6 +268,10 @@ async def prune(
     seconds = int(age[1]) * UNIT_SECONDS[age[2]] if age else settings.idempotency_ttl_seconds
     before = max(now - round(seconds * 1e6), 0)
     with open_log(settings.db) as event_log:
+        if stray_blobs:
+            count = strays.remove(event_log.db, settings.blobs, dry_run)
+            print(f"{'would remove' if dry_run else 'removed'} {count} parts of stray blobs")
+            return
         pruner = Pruner(event_log, now, dry_run)
         trees, slots = pruner.trees(before if age else now, before), pruner.slots(before)
         # They have messages' idempotency keys, which must last as long as any other.

@@ -15,7 +15,7 @@ from runtree.agents.results import STATUSES, to_result
 from runtree.agents.specs import Options
 from runtree.errors import refusal
 from runtree.v1.event_pb2 import RunEvent
-from runtree.v1.run_pb2 import Run, RunStatus
+from runtree.v1.run_pb2 import Run
 from runtree.v1.run_service_pb2 import CreateRunResponse
 from runtree_service.cli import questions, render
 from runtree_service.cli.common import (
@@ -54,6 +54,28 @@ Cost = Annotated[
 AskForBudget = Annotated[
     bool, typer.Option("--ask-for-budget", help="When the budget runs out, ask a person to raise it.")
 ]
+Statuses = Annotated[list[Status] | None, typer.Option(help="Repeat for more.")]
+OfAgent = Annotated[str | None, typer.Option(help="Only this agent's.")]
+OfSchedule = Annotated[str | None, typer.Option(help="Only those that this schedule started.")]
+OfConversation = Annotated[str | None, typer.Option(help="Only the turns of this conversation.")]
+HasQuestions = Annotated[
+    bool, typer.Option("--has-questions", help="Only those with an open question, in them or below.")
+]
+
+
+def filters(
+    statuses: list[Status] | None,
+    agent: str | None,
+    schedule: str | None,
+    conversation: str | None,
+    has_questions: bool,
+    labels: list[str] | None,
+) -> dict[str, Any]:
+    """Those that were given."""
+    which: dict[str, Any] = {"agent": agent, "schedule": schedule, "conversation": conversation}
+    which |= {"statuses": statuses or None, "labels": pairs(labels, "--label") or None}
+    which |= {"has_questions": has_questions or None}
+    return {name: value for name, value in which.items() if value is not None}
 
 
 def spec_options(
@@ -170,13 +192,11 @@ async def watch(
 @app.command("list")
 @command
 async def list_runs(
-    status: Annotated[list[Status] | None, typer.Option(help="Repeat for more.")] = None,
-    agent: Annotated[str, typer.Option(help="Only this agent's.")] = "",
-    schedule: Annotated[str, typer.Option(help="Only those that this schedule started.")] = "",
-    conversation: Annotated[str, typer.Option(help="Only the turns of this conversation.")] = "",
-    has_questions: Annotated[
-        bool, typer.Option("--has-questions", help="Only those with an open question, in them or below.")
-    ] = False,
+    status: Statuses = None,
+    agent: OfAgent = None,
+    schedule: OfSchedule = None,
+    conversation: OfConversation = None,
+    has_questions: HasQuestions = False,
     label: Labels = None,
     children: Annotated[bool, typer.Option("--children", help="Children too, not only roots.")] = False,
     limit: Annotated[int, typer.Option(min=1, help="How many.")] = 30,
@@ -186,12 +206,10 @@ async def list_runs(
     tls: Tls = "",
 ) -> None:
     """List runs, newest first."""
-    statuses = [RunStatus.Value(f"RUN_STATUS_{wanted.name}") for wanted in status or ()]
-    which: dict[str, Any] = {"agent": agent, "schedule": schedule, "labels": pairs(label, "--label")}
-    which |= {"conversation": conversation, "has_questions": has_questions}
+    which = filters(status, agent, schedule, conversation, has_questions, label)
     runs = []
     async with await connect(server, token, tls) as client:
-        async for found in client.list_runs(statuses=statuses, roots_only=not children, **which):
+        async for found in client.list_runs(roots_only=not children, **which):
             runs.append(found)
             if len(runs) == limit:
                 break

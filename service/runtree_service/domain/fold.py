@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from runtree.v1.event_pb2 import RunEvent
+from runtree_service.domain import jobs
 from runtree_service.domain.budgets import reservations, usage
 from runtree_service.domain.calls import calls, retries, state, text
 from runtree_service.domain.children import family, polling, turns
@@ -32,6 +33,7 @@ CONCEPTS = (
     answers.APPLY,
     parking.APPLY,
     claims.APPLY,
+    jobs.APPLY,
     wall.APPLY,  # Last, since it reads what the others have changed.
 )
 APPLIERS = {

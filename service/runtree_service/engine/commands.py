@@ -53,6 +53,7 @@ class Commands:
         caps: DailyCaps,
         rules: Rules,
         wake: Callable[[str], Awaitable[None]],
+        hand_over_soon: Callable[[LiveTree], None],
         replies: Bell,
         tasks: Tasks,
     ) -> None:
@@ -64,6 +65,7 @@ class Commands:
         self._caps = caps
         self._rules = rules
         self._wake = wake
+        self._hand_over_soon = hand_over_soon
         self._tasks = tasks
         self._deciding: set[str] = set()  # Inbox commands.
 
@@ -135,6 +137,8 @@ class Commands:
 
     def _decide(self, live: LiveTree, command: Command) -> CommandReply:
         tenant = live.tree.root.terms.tenant
+        if command.reload:
+            self._hand_over_soon(live)
         try:
             return live.decide(commands.handle, command, self._rules, self._past.known(tenant))
         except Unavailable:

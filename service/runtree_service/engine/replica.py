@@ -87,6 +87,13 @@ class Replica:
             self._tasks.start(self._wake(tree_id))  # A caller that leaves must not leave it half done.
         await self._waking[tree_id].wait()
 
+    def hand_over_soon(self, live: LiveTree) -> None:
+        """Once its calls in flight have settled. Its next owner, which may be this replica, reads it anew."""
+        if not live.in_flight.draining:
+            log.info("passing the tree on, once its calls have settled", extra={"run_id": live.tree.id})
+            live.in_flight.drain(self._hints["trees"].ring)
+            self._leaving.add(live)
+
     def drain(self) -> Awaitable[None]:
         """Starts nothing new from this call on. Done when the calls in flight have settled, durably."""
         self._owner.stopping = True
@@ -239,10 +246,7 @@ class Replica:
         kept = (self._owner.trees[tree_id] for tree_id in self._caretaking)
         wanted = [live for live in kept if any(live.needs <= peer for peer in peers)]
         for live in {*wanted, *self._parked.to_pass_on(self._store.lease.peers)}:
-            if not live.in_flight.draining:
-                log.info("passing the tree on, once its calls have settled", extra={"run_id": live.tree.id})
-                live.in_flight.drain(self._hints["trees"].ring)
-                self._leaving.add(live)
+            self.hand_over_soon(live)
         await self._let_go(self._leaving)
         self._leaving = {live for live in self._leaving if live.tree.id in self._owner.trees and live.staying}
 

@@ -60,6 +60,11 @@ class Starts:
             caller, forking.as_spec(request), request.idempotency_key, None, False, prepare
         )
 
+    async def start_job(
+        self, caller: Caller, asked: RunSpec, key: str, prepare: Callable[[], Awaitable[NewTree]]
+    ) -> Accepted:
+        return await self._start(caller, asked, key, None, False, prepare)
+
     async def _start(
         self,
         caller: Caller,

@@ -54,6 +54,8 @@ class Settings(BaseSettings, Limits, Capacity):
     """Where files and large values go: `s3://BUCKET/PREFIX` or a folder. Unset keeps them in the database."""
     secrets_key: SecretStr = Field(default_factory=lambda: SecretStr(""), json_schema_extra={"default": ""})
     """The key for [secrets](../guides/secrets.md), or several with commas. The first encrypts."""
+    retention_days: float | None = Field(default=None, gt=0, le=36_500)
+    """How long [finished trees are kept](../operations/deleting.md#retention). Unset is for ever."""
     db_timeout_seconds: float = Field(default=10, ge=0.5, le=3600)
     """How long a database call may take. One that moves over 16 MiB gets longer."""
     max_commit_bytes: int = Field(default=16 * 2**20, ge=1, le=256 * 2**20)

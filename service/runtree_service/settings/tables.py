@@ -199,3 +199,5 @@ class TenantTable(Table):
     """Its steps, model calls and tool calls that one replica runs at once."""
     max_cost_micros_per_day: int | None = Field(default=None, ge=0, le=10**15)
     """What it may spend in a UTC day, on all replicas together."""
+    retention_days: float | None = Field(default=None, gt=0, le=36_500)
+    """How long its finished trees are kept. Unset takes the server's `retention_days`."""

@@ -54,6 +54,7 @@ class Database(ABC):
 
     dialect: ClassVar[str]
     position: ClassVar[str]  # The column of `events` that orders the log.
+    state_contains: ClassVar[str]  # A condition on `events`, whose parameter is the bytes to look for.
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
@@ -115,6 +116,14 @@ class Database(ABC):
     @abstractmethod
     def hints(self) -> AsyncIterator[str]:
         """Their topics. The first is empty, and stands for any that were missed until then."""
+
+    @abstractmethod
+    def compact(self) -> None:
+        """Writes the database's file anew, if that is the server's own, so that it has no deleted byte."""
+
+    @abstractmethod
+    def empty_journal(self) -> None:
+        """Likewise leaves none in its write-ahead log."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -44,7 +44,7 @@ class Inbox:
         for row in self._db.query(sql, command_id):
             reply = None if row["reply"] is None else parse(CommandReply, row["reply"])
             return reply, TreeState.of(row["wakes_at"])
-        return None, TreeState.AWAKE
+        return None, TreeState.ENDED  # The command went with its tree.
 
     def unanswered(self, replica: str) -> list[tuple[str, Command]]:
         sql = (
@@ -52,6 +52,11 @@ class Inbox:
             "WHERE owner = ? AND reply IS NULL AND expires_at > epoch() ORDER BY sent_at"
         )
         return [(row["id"], parse(Command, row["command"])) for row in self._db.query(sql, replica)]
+
+    def has_any_from(self, before: float) -> bool:
+        """Whether a command that was sent before this time is still stored."""
+        self.tidy()
+        return bool(self._db.query("SELECT 1 FROM inbox WHERE sent_at <= ? LIMIT 1", before))
 
     def tidy(self) -> None:
         if self._db.query("SELECT 1 FROM inbox WHERE expires_at < epoch() LIMIT 1"):

@@ -1,13 +1,13 @@
 """The eventsourcing application. It is synchronous: `Store` runs it off the event loop."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from dataclasses import astuple
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, cast
 
 from eventsourcing.application import AggregateNotFoundError, Application
-from eventsourcing.persistence import ApplicationRecorder, EventStore, IntegrityError, StoredEvent
+from eventsourcing.persistence import ApplicationRecorder, EventStore, StoredEvent
 from eventsourcing.utils import Environment, EnvType
 
 from runtree.v1.event_pb2 import MessageArrived, RunEvent
@@ -20,10 +20,11 @@ from runtree_projections.sql import END
 from runtree_service.domain.fold import fold
 from runtree_service.domain.forks.forking import retry_stream
 from runtree_service.domain.forks.originals import attach
+from runtree_service.domain.questions.blanking import blankings_stream
 from runtree_service.domain.snapshots import compact
 from runtree_service.domain.streams.schedule import Timetable
 from runtree_service.domain.tree.tree import Tree
-from runtree_service.store import borrowed, originals, segments
+from runtree_service.store import borrowed, originals, run_rows, segments
 from runtree_service.store.database import Changes, Database
 from runtree_service.store.mapper import Entry, ProtobufMapper
 
@@ -109,10 +110,12 @@ class Log(Application[str]):
             sql, params = f"{sql} AND originator_version >= {segments.START}", [*params, stream, until]
         return int(self.db.query(sql, *params)[0]["size"] or 0)
 
-    def size_of_news(self, tree: Tree) -> int | None:
-        """Of what was appended since the tree was read. None if it has been pruned."""
-        head = self.heads([tree.id])[tree.id] if tree.version else END
-        return None if head < tree.version else self.size(tree.id, tree.version) if head > tree.version else 0
+    def news(self, tree: Tree) -> tuple[int | None, int]:
+        """The size of what was appended since the tree was read, or None if it is gone. And its blankings."""
+        heads = self.heads([tree.id, blanked := blankings_stream(tree.id)])
+        head = heads[tree.id]
+        size = None if head < tree.version else self.size(tree.id, tree.version) if head > tree.version else 0
+        return size, heads[blanked]
 
     def catch_up(self, tree: Tree, size: int) -> None:
         with self.db.time_for(size):
@@ -122,8 +125,9 @@ class Log(Application[str]):
 
     def has_message(self, tree_id: str, key: str) -> bool:
         """Whether a message may have come with this idempotency key. The database reads only the messages."""
-        contains = "instr(state, ?)" if self.db.dialect == "sqlite" else "position(? IN state)"
-        sql = f"SELECT 1 FROM events WHERE originator_id = ? AND topic = ? AND {contains} > 0 LIMIT 1"
+        sql = (
+            f"SELECT 1 FROM events WHERE originator_id = ? AND topic = ? AND {self.db.state_contains} LIMIT 1"
+        )
         field = MessageArrived(idempotency_key=key).SerializeToString()
         return bool(key and self.db.query(sql, tree_id, "run.message_arrived", field))
 
@@ -140,16 +144,15 @@ class Log(Application[str]):
         return {row["value"]: row["head"] for row in rows}
 
     def snapshot(self, tree_id: str) -> None:
-        assert self.snapshots
         if events := compact(self._history(tree_id, None)):
             version = events[-1].sequence
-            snapshot = TreeSnapshot(events=events)
-            # It may have one at this version already.
-            with suppress(IntegrityError), self.db.time_for(snapshot.ByteSize()):
-                self.snapshots.put([Entry(tree_id, version, snapshot)])
-            self.db.query(
-                "DELETE FROM snapshots WHERE originator_id = ? AND originator_version < ?", tree_id, version
-            )
+            stored = self.mapper.to_stored_event(Entry(tree_id, version, TreeSnapshot(events=events)))
+            with self.db.time_for(len(stored.state)), self.db.transaction(f"snapshot {tree_id}") as tx:
+                if run_rows.lock_tree(tx, tree_id):
+                    columns = "originator_id, originator_version, topic, state"
+                    tx.insert("snapshots", columns, [astuple(stored)], "ON CONFLICT DO NOTHING")
+                    sql = "DELETE FROM snapshots WHERE originator_id = ? AND originator_version < ?"
+                    tx.query(sql, tree_id, version)
 
     def time(self) -> float:
         """By the database's clock, in seconds since the epoch."""

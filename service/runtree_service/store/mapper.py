@@ -8,11 +8,13 @@ from google.protobuf.message import Message
 from runtree.v1.event_pb2 import RunEvent
 from runtree.v1.store_pb2 import (
     Forked,
+    JobOrder,
     KeyClaimed,
     MessageKept,
     Original,
     RetryClaimed,
     ScheduleEvent,
+    SchedulesErased,
     SegmentsPruned,
     TreePruned,
     TreeSnapshot,
@@ -29,6 +31,8 @@ TOPICS: dict[type[Message], str] = {
     TurnClaimed: "conversation.turn",
     Forked: "fork.started",
     Original: "fork.original",
+    JobOrder: "job.order",
+    SchedulesErased: "schedules.erased",
     TreePruned: "tree.pruned",
     SegmentsPruned: "segments.pruned",
     MessageKept: "message.kept",

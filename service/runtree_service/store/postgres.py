@@ -66,6 +66,7 @@ class Postgres(Database):
 
     dialect = "postgres"
     position = "notification_id"
+    state_contains = "position(? IN state) > 0"
 
     def __init__(self, url: str, timeout: float) -> None:
         super().__init__(timeout)
@@ -116,6 +117,12 @@ class Postgres(Database):
 
     def hints(self) -> AsyncIterator[str]:
         return postgres_hints.receive(self._options, self.timeout)
+
+    def compact(self) -> None:
+        """PostgreSQL's files are its own."""
+
+    def empty_journal(self) -> None:
+        """So is its log."""
 
     def close(self) -> None:
         self._hints.close()

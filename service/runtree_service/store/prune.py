@@ -1,15 +1,18 @@
-"""The only code that deletes events, with `prune_segments.py`."""
+"""Removes trees from the log. A prune picks them by age, and `deleting/` on request."""
 
-from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import astuple, dataclass, field
 from functools import lru_cache, partial
+from threading import Event
 
 from runtree.v1.event_pb2 import Spawned
 from runtree.v1.run_pb2 import Run
-from runtree.v1.store_pb2 import TreePruned
+from runtree.v1.store_pb2 import TreePruned, UsageLine
 from runtree_projections import schedules
 from runtree_projections.runs import RUNS
 from runtree_service.domain.forks.forking import copies_stream, fork_stream, retry_stream
+from runtree_service.domain.jobs import order_stream
+from runtree_service.domain.questions.blanking import blankings_stream
 from runtree_service.domain.streams.conversation import conversation_stream
 from runtree_service.domain.streams.key import has_expired, key_stream
 from runtree_service.domain.streams.schedule import schedule_stream
@@ -28,12 +31,29 @@ Due = tuple[Spawned, list[Entry]]  # A tree's root, and the key's events that go
 
 
 @dataclass(frozen=True)
+class Tenants:
+    """These, or else all but these."""
+
+    names: tuple[str, ...] = ()
+    all_but: bool = True
+
+    def __contains__(self, tenant: str) -> bool:
+        return (tenant in self.names) != self.all_but
+
+    def test(self) -> str:
+        """SQL, whose parameter is the list of names."""
+        return f"{'NOT ' * self.all_but}(tenant = ANY(?))"
+
+
+@dataclass(frozen=True)
 class Pruner:
     """Deletes what has ended and expired, in small transactions beside running servers."""
 
     log: Log
     now: int
     dry_run: bool
+    tenants: Tenants = field(default_factory=Tenants)
+    stop: Event = field(default_factory=Event)  # Once it is set, no more is begun.
 
     def trees(self, keyed_before: int, others_before: int) -> int:
         """Removes finished trees by when their last event was, and returns how many."""
@@ -56,12 +76,26 @@ class Pruner:
         return count
 
     def segments(self, before: int) -> int:
-        return prune_segments.prune(self.log, before, self.dry_run)
+        """Removes those of live runs that ended before a time, and returns how many."""
+        log, count = self.log, 0
+        sql = (
+            f"SELECT id FROM trees WHERE id IN (SELECT originator_id FROM events WHERE {segments.CONTINUED})"
+        )
+        log.project()
+        with log.db.patience():
+            for row in log.db.query(sql):
+                for first in () if self.stop.is_set() else log.read(row["id"], limit=1):
+                    if first.message.spawned.tenant in self.tenants:
+                        count += prune_segments.prune(log, row["id"], before, self.dry_run)
+        log.project()
+        return count
 
     def slots(self, before: int) -> int:
         count = 0
         self.log.project()
         for tenant, name, _ in schedules.changed(self.log.db, 0):
+            if tenant not in self.tenants or self.stop.is_set():
+                continue
             stream, after = schedule_stream(tenant, name), 0
             last = self.log.schedule(stream).version  # It says where the schedule stands, so it stays.
             while entries := self.log.read(stream, gt=after, lte=last - 1, limit=SLOTS_PER_BATCH):
@@ -77,12 +111,13 @@ class Pruner:
         """Latest first, so that forks come before their originals."""
         sql = (
             f"SELECT run_id, summary FROM {RUNS} WHERE run_id < ? AND parent_run_id = '' AND spawned_at < ? "
-            "AND NOT EXISTS (SELECT 1 FROM trees WHERE id = run_id) ORDER BY run_id DESC LIMIT ?"
+            f"AND {self.tenants.test()} AND NOT EXISTS (SELECT 1 FROM trees WHERE id = run_id) "
+            "ORDER BY run_id DESC LIMIT ?"
         )
         below = "~"
-        while True:
+        while not self.stop.is_set():
             with self.log.db.patience():  # It may pass any number of runs that are not due.
-                rows = self.log.db.query(sql, below, before, TREES_PER_BATCH)
+                rows = self.log.db.query(sql, below, before, list(self.tenants.names), TREES_PER_BATCH)
             if not rows:
                 return
             below = rows[-1]["run_id"]
@@ -96,8 +131,7 @@ class Pruner:
         root, ended_at = ends[0].message.spawned, micros(ends[1].message.time)
         if not root.idempotency_key:
             return (root, []) if ended_at < others_before else None
-        stream = key_stream(root.tenant, root.user, root.idempotency_key)
-        claims = [entry for entry in self.log.read(stream) if entry.message.run_id == tree_id]
+        claims = claims_of(self.log, tree_id, root)
         expired = all(has_expired(claim.message, self.now, ended_at) for claim in claims)
         return (root, claims) if expired and ended_at < keyed_before else None
 
@@ -124,43 +158,69 @@ class Pruner:
         return set()
 
     def _tombstone(self, tree_id: str) -> TreePruned:
-        with self.log.db.patience():
-            earlier = segments.pruned(self.log.db, tree_id)
-            spent = prune_segments.spent(self.log.db, tree_id, earlier.before_sequence)
-        return TreePruned(tree_id=tree_id, usage=[*earlier.usage, *spent])
+        return TreePruned(tree_id=tree_id, usage=spent_by(self.log.db, tree_id))
 
     def _remove(self, doomed: dict[str, Due]) -> int:
-        tombstones = {tree_id: Entry(f"pruned/{tree_id}", 1, self._tombstone(tree_id)) for tree_id in doomed}
-        # No append is open under this lock, so the tombstones' positions are in order.
+        tombstones = {tree_id: self._tombstone(tree_id) for tree_id in doomed}
         with self.log.db.patience(), self.log.db.transaction("log") as tx:
             doomed = _without_originals(tx, doomed, set())  # One may just have been forked.
-            streams = [*doomed, *map(copies_stream, doomed), *map(retry_stream, doomed)]
-            streams += [fork_stream(root.fork.run_id, tree_id) for tree_id, (root, _) in doomed.items()]
-            streams += map(segments.pruned_stream, doomed)
-            for table in ("events", "snapshots"):
-                tx.query(f"DELETE FROM {table} WHERE originator_id = ANY(?)", streams)
-            holds.release(tx, list(doomed))
-            for tree_id in doomed:
-                run_rows.delete(tx, tree_id)
-                keys = keys_prefix(tree_id)
-                tx.query("DELETE FROM events WHERE originator_id > ? AND originator_id < ?", keys, keys + "~")
-            for stream, version, claim in (entry for _, claims in doomed.values() for entry in claims):
-                sql = "DELETE FROM events WHERE originator_id = ? AND originator_version = ? AND state = ?"
-                tx.query(sql, stream, version, claim.SerializeToString())
-            rows = [astuple(self.log.mapper.to_stored_event(tombstones[tree_id])) for tree_id in doomed]
-            tx.insert(
-                "events", "originator_id, originator_version, topic, state", rows, "ON CONFLICT DO NOTHING"
-            )
+            remove(self.log, tx, doomed, tombstones)
         return len(doomed)
+
+
+def spent_by(db: Database, tree_id: str) -> list[UsageLine]:
+    with db.patience():
+        earlier = segments.pruned(db, tree_id)
+        return [*earlier.usage, *prune_segments.spent(db, tree_id, earlier.before_sequence)]
+
+
+def claims_of(log: Log, tree_id: str, root: Spawned) -> list[Entry]:
+    """The events of its key that go with a tree."""
+    if not root.idempotency_key:
+        return []
+    stream = key_stream(root.tenant, root.user, root.idempotency_key)
+    return [entry for entry in log.read(stream) if entry.message.run_id == tree_id]
+
+
+def forks_of(db: Database | Transaction, tree_id: str) -> list[str]:
+    prefix = fork_stream(tree_id, "")
+    sql = "SELECT originator_id FROM events WHERE originator_id > ? AND originator_id < ?"
+    return [row["originator_id"].removeprefix(prefix) for row in db.query(sql, prefix, prefix + "~")]
+
+
+def tombstone_stream(tree_id: str) -> str:
+    return f"pruned/{tree_id}"
+
+
+def remove(log: Log, tx: Transaction, doomed: dict[str, Due], tombstones: Mapping[str, TreePruned]) -> None:
+    """Takes finished trees, with all that is stored for them. The transaction has the lock "log"."""
+    streams = [*doomed, *map(copies_stream, doomed), *map(retry_stream, doomed), *map(order_stream, doomed)]
+    streams += [fork_stream(root.fork.run_id, tree_id) for tree_id, (root, _) in doomed.items()]
+    streams += [*map(segments.pruned_stream, doomed), *map(blankings_stream, doomed)]
+    for table in ("events", "snapshots"):
+        tx.query(f"DELETE FROM {table} WHERE originator_id = ANY(?)", streams)
+    tx.query("DELETE FROM inbox WHERE tree_id = ANY(?)", list(doomed))
+    holds.release(tx, list(doomed))
+    for tree_id in doomed:
+        run_rows.delete(tx, tree_id)
+        keys = keys_prefix(tree_id)
+        tx.query("DELETE FROM events WHERE originator_id > ? AND originator_id < ?", keys, keys + "~")
+    for stream, version, claim in (entry for _, claims in doomed.values() for entry in claims):
+        sql = "DELETE FROM events WHERE originator_id = ? AND originator_version = ? AND state = ?"
+        tx.query(sql, stream, version, claim.SerializeToString())
+    leave(log, tx, [Entry(tombstone_stream(tree_id), 1, tombstones[tree_id]) for tree_id in doomed])
+
+
+def leave(log: Log, tx: Transaction, tombstones: Iterable[Entry]) -> None:
+    """No append is open under the lock "log", so their positions are in order."""
+    rows = [astuple(log.mapper.to_stored_event(tombstone)) for tombstone in tombstones]
+    tx.insert("events", "originator_id, originator_version, topic, state", rows, "ON CONFLICT DO NOTHING")
 
 
 def _without_originals(db: Database | Transaction, due: dict[str, Due], gone: set[str]) -> dict[str, Due]:
     """A tree stays for as long as a fork of it does. `due` is latest first."""
     doomed: dict[str, Due] = {}
     for tree_id, each in due.items():
-        prefix = fork_stream(tree_id, "")
-        sql = "SELECT originator_id FROM events WHERE originator_id > ? AND originator_id < ?"
-        forks = (row["originator_id"].removeprefix(prefix) for row in db.query(sql, prefix, prefix + "~"))
-        if all(fork in doomed or fork in gone for fork in forks):
+        if all(fork in doomed or fork in gone for fork in forks_of(db, tree_id)):
             doomed[tree_id] = each
     return doomed

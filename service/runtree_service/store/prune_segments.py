@@ -22,16 +22,6 @@ EVENTS_PER_BATCH = 5000
 SEGMENTS_PER_READ = 100
 
 
-def prune(log: Log, before: int, dry_run: bool) -> int:
-    """Removes the segments that ended before a time, and returns how many."""
-    sql = f"SELECT id FROM trees WHERE id IN (SELECT originator_id FROM events WHERE {segments.CONTINUED})"
-    log.project()
-    with log.db.patience():
-        count = sum(_prune_tree(log, row["id"], before, dry_run) for row in log.db.query(sql))
-    log.project()
-    return count
-
-
 def spent(db: Database | Transaction, tree_id: str, after: int, until: int = END) -> list[UsageLine]:
     """What a stretch of a tree's events spent. `after` must be where a segment begins, or 0."""
     return usage.lines_of_tree(
@@ -39,7 +29,7 @@ def spent(db: Database | Transaction, tree_id: str, after: int, until: int = END
     )
 
 
-def _prune_tree(log: Log, tree_id: str, before: int, dry_run: bool) -> int:
+def prune(log: Log, tree_id: str, before: int, dry_run: bool) -> int:
     db, earlier = log.db, segments.pruned(log.db, tree_id)
     cuts: list[RunEvent] = []
     for event in _continued_before(db, tree_id, before):

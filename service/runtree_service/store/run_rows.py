@@ -54,12 +54,16 @@ def write(db: Database, tree: Tree) -> bool:
     for start in range(0, len(runs), RUNS_PER_COMMIT):
         rows = [_row(tree, run) for run in runs[start : start + RUNS_PER_COMMIT]]
         with db.time_for(tree.bytes), db.transaction("run_rows") as tx:
-            # A prune waits for this row's lock, and so finds these rows.
-            sql = "SELECT 1 FROM events WHERE originator_id = ? AND originator_version = 1 FOR KEY SHARE"
-            if not tx.query(sql, tree.id):
+            if not lock_tree(tx, tree.id):
                 break
             tx.insert("run_rows", ", ".join(_COLUMNS), rows, _IF_NEWER)
     return True
+
+
+def lock_tree(tx: Transaction, tree_id: str) -> bool:
+    """False if it is gone. Otherwise a prune waits for this transaction, and so finds what it writes."""
+    sql = "SELECT 1 FROM events WHERE originator_id = ? AND originator_version = 1 FOR KEY SHARE"
+    return bool(tx.query(sql, tree_id))
 
 
 def delete(tx: Transaction, tree_id: str) -> None:

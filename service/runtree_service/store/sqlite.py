@@ -19,7 +19,7 @@ from eventsourcing.sqlite import (
 
 from runtree.errors import SetupError
 from runtree_service.store.database import Changes, Database
-from runtree_service.store.faults import LeaseLapsed, Refused
+from runtree_service.store.faults import LeaseLapsed, Refused, unavailable
 from runtree_service.store.sqlite_pool import Datastore
 
 PRIVATE = 0o600  # The store has every prompt, result and error.
@@ -38,6 +38,7 @@ class SQLite(Database):
 
     dialect = "sqlite"
     position = "rowid"
+    state_contains = "instr(state, ?) > 0"
 
     def __init__(self, path: Path, timeout: float) -> None:
         super().__init__(timeout)
@@ -95,6 +96,18 @@ class SQLite(Database):
     async def hints(self) -> AsyncIterator[str]:
         for none in list[str]():
             yield none
+
+    def compact(self) -> None:
+        """`secure_delete` zeroes a row, but not the copies that it left as it moved between pages."""
+        with self.patience(), self._datastore.get_connection(commit=True) as connection:
+            connection.cursor().execute("VACUUM")
+
+    def empty_journal(self) -> None:
+        # Writers wait while this waits for readers, so it soon gives up.
+        with self.deadline(1), self._datastore.get_connection(commit=True) as connection:
+            (cursor := connection.cursor()).execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            if cursor.fetchall()[0]["busy"]:
+                raise unavailable("a reader, such as a backup, still uses SQLite's write-ahead log")
 
     def close(self) -> None:
         self._datastore.close()

@@ -78,6 +78,7 @@ class _Pool(SQLiteConnectionPool):
         connection = super()._create_connection()
         connection.cursor().execute("PRAGMA synchronous = FULL")
         connection.cursor().execute("PRAGMA foreign_keys = ON")
+        connection.cursor().execute("PRAGMA secure_delete = ON")
         return connection
 
 

@@ -224,7 +224,9 @@ export class Context {
     const outcome = await this.#call(QUESTION, { case: "ask", value }, signal);
     const { verdict, user, comment, valuePayload } = answer(outcome, "answer");
     if (verdict === Verdict.EXPIRED) throw refusal("NO_ANSWER", "nobody answered in time");
-    if (verdict !== Verdict.APPROVED) throw refusal("REFUSED", `${user} refused${comment && `: ${comment}`}`);
+    if (verdict !== Verdict.APPROVED) {
+      throw refusal("REFUSED", `${user || "somebody"} refused${comment && `: ${comment}`}`);
+    }
     const given = fromPayload(valuePayload);
     return (schema && isSchema(schema) ? load(schema, given, "value") : given) as T;
   }

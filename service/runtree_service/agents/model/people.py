@@ -16,6 +16,7 @@ from runtree_service.agents.model.at_hand import whole, with_values
 from runtree_service.agents.tools import defaults
 from runtree_service.agents.tools.tool import Tool, ToolError
 from runtree_service.domain.questions import approvals, questions
+from runtree_service.domain.questions.blanking import approvers_note
 from runtree_service.domain.questions.questions import Asked, Questions
 from runtree_service.domain.rules.rules import ASK_TOOL
 from runtree_service.engine.running.execution import Execution
@@ -86,7 +87,7 @@ class People:
         if approved != from_payload(asked.question.arguments_payload):
             notes.append(f"[Approved with other arguments: {json.dumps(approved, ensure_ascii=False)}]\n")
         if answer.comment:
-            notes.append(f"[The approver says: {answer.comment}]\n")
+            notes.append(approvers_note(answer.comment))
         return await _as_shown(tool, asked, approved) if tool else approved, "".join(notes)
 
     def _earlier(self, call: ToolCall, kind: int) -> Asked | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from runtree.errors import refusal
 from runtree.v1.event_pb2 import Spawned
 from runtree.v1.talk_pb2 import QUESTION_KIND_MISMATCH, Question
+from runtree_service.domain.jobs import is_nobodys
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import not_found
 
@@ -39,12 +40,14 @@ class Caller:
         return tenant == self.tenant and self.only_user in (None, user)
 
     def require_may_read(self, root: Spawned, run_id: str) -> None:
-        if not self.sees(root.tenant, root.user):
+        if not self.sees(root.tenant, self.user if is_nobodys(root) else root.user):
             raise not_found(run_id)
 
     def require_may_change(self, root: Spawned, run_id: str) -> None:
         self.require_may_read(root, run_id)
-        if root.user != self.user:
+        if is_nobodys(root):
+            self.require(ADMIN)
+        elif root.user != self.user:
             raise refusal("FORBIDDEN", f"run {run_id} belongs to another user")
 
     @property

@@ -45,7 +45,11 @@ def answer(tree: Tree, run: Run, request: AnswerQuestionRequest, user: str, rule
         raise refusal("QUESTION_CLOSED", f"it is too late to answer: {why}", "question_id")
     if _gist(first) != _gist(given):
         verb = "approved" if first.verdict == pb.VERDICT_APPROVED else "refused"
-        raise refusal("ALREADY_ANSWERED", f"it has another answer: {first.user!r} {verb} it", "question_id")
+        raise refusal(
+            "ALREADY_ANSWERED",
+            f"it has another answer: {repr(first.user) if first.user else 'somebody'} {verb} it",
+            "question_id",
+        )
     return first
 
 

@@ -13,6 +13,7 @@ from runtree_service.domain.budgets import reservations
 from runtree_service.domain.children.estimates import History
 from runtree_service.domain.commands import actions, metering
 from runtree_service.domain.commands.repeats import LastAct
+from runtree_service.domain.jobs import JOBS
 from runtree_service.domain.lifecycle import attempts, lifecycle
 from runtree_service.domain.questions import questions
 from runtree_service.domain.rules import checks
@@ -110,7 +111,7 @@ def to_hold(tree: Tree, command: Command, rules: Rules) -> list[int]:
 def check_agent(agent: WorkerAgent, tenant: str, rules: Rules) -> None:
     if not (agent.name.isprintable() and 0 < len(agent.name) <= 64):
         raise refusal("INVALID_FIELD", "must be 1 to 64 printable characters", "agents.name")
-    if agent.name in rules.agents:
+    if agent.name in rules.agents or agent.name in JOBS:
         raise refusal("INVALID_FIELD", f"the server has its own agent {agent.name!r}", "agents.name")
     if not rules.allows(tenant, agent.name):
         raise refusal("FORBIDDEN", f"{agent.name!r} is not among the tenant's worker_agents", "agents.name")

@@ -74,6 +74,8 @@ def handle(tree: Tree, command: Command, rules: Rules, past: History) -> Command
             return CommandReply(asked=secrets.need(tree, run, command.secret, rules))
         case "secret":
             secrets.provide(tree, run, command.secret.name)
+        case "reload":
+            pass  # It is for the engine, and for a live tree.
         case _:
             raise refusal("INVALID_FIELD", "the replica that owns the run does not know this command")
     return CommandReply()

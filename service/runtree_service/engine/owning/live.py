@@ -8,7 +8,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from runtree.admission.in_flight import InFlight
 from runtree.errors import RuntreeError
-from runtree.v1.event_pb2 import RUNNER_CODE, RUNNER_MODEL, RunEvent
+from runtree.v1.event_pb2 import RUNNER_CODE, RUNNER_JOB, RUNNER_MODEL, RunEvent
 from runtree.v1.store_pb2 import CommandReply
 from runtree_service.clock import Clock, Timer
 from runtree_service.domain.forks.originals import as_stored
@@ -27,7 +27,7 @@ log = logging.getLogger("runtree.engine")
 P = ParamSpec("P")
 T = TypeVar("T")
 
-IN_PROCESS = (RUNNER_CODE, RUNNER_MODEL)
+IN_PROCESS = (RUNNER_CODE, RUNNER_MODEL, RUNNER_JOB)
 # A step's record waits this long to share the run's next commit, unless someone needs it sooner.
 STEP_SECONDS = 0.002
 # How long a caller waits for a commit before it is told to try again.

@@ -43,6 +43,7 @@ class Copy:
     read_at: float
     asked: list[tuple[Callable[[Tree], Any], asyncio.Future[Any]]] = field(default_factory=list)
     serving: bool = False
+    blankings: int = 0
     writing: asyncio.Event | None = None  # Its rows are being written, and it must not change.
 
 
@@ -124,10 +125,13 @@ class Copies(Listener):
 
     async def _catch_up(self, copy: Copy) -> None:
         store, tree = self._store, copy.tree
-        size = await store.call(store.log.size_of_news, tree)
-        if size is None:  # It was pruned.
+        size, blankings = await store.call(store.log.news, tree)
+        is_outdated, copy.blankings = tree.version and blankings != copy.blankings, blankings
+        if size is None or is_outdated:  # It was pruned, or a deleted user's name was taken out of it.
             self._garbage.expect(tree)
             copy.tree = fold(tree.id)
+            await self._catch_up(copy)
+            return
         if not size:
             return
         if copy.writing:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
 from runtree.v1.event_pb2 import RunEvent
+from runtree_projections.sql import END
 from runtree_service.domain.tree.tree import not_found
 from runtree_service.engine.owning.live import Listener, LiveTree
 from runtree_service.engine.reading.copies import is_large
@@ -137,4 +138,4 @@ class Feed(Listener):
         """Looks for news of the watched trees that other replicas write."""
         if elsewhere := [tree_id for tree_id in self._channels if tree_id not in owned]:
             for tree_id, head in (await self._store.call(self._store.log.heads, elsewhere)).items():
-                self.announce(tree_id, head)
+                self.announce(tree_id, head or END)  # With none it is gone, and its watchers must look.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from runtree.admission.permits import Permits
 from runtree.runs import ENDS
-from runtree.v1.event_pb2 import HOLD_UP_NO_HOST, HeldUp, RunEvent
+from runtree.v1.event_pb2 import HOLD_UP_NO_HOST, RUNNER_JOB, HeldUp, RunEvent
 from runtree.v1.run_pb2 import Error
 from runtree_service.domain.budgets import reservations
 from runtree_service.domain.lifecycle import wall
@@ -105,7 +105,7 @@ class Launcher(Listener):
             return
         name = run.terms.spec.agent
         agent = self._rules.agents.get(name)
-        if agent and agent.runner == run.terms.runner:
+        if run.terms.runner == RUNNER_JOB or (agent and agent.runner == run.terms.runner):
             if run[Times].held_up:
                 live.decide(wall.hold_up, run, HeldUp())
             execution = self._executions[run] = Execution(live, run, *self._for_each)

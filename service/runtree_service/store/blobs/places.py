@@ -31,7 +31,7 @@ class Place(Protocol):
         """Some may not be there."""
 
 
-def outside(setting: str, timeout: float) -> Place | None:
+def outside(setting: str, timeout: float) -> "Folder | Bucket | None":
     """What the setting `blobs` names."""
     if setting.startswith("s3://"):
         return Bucket(setting, timeout)
@@ -87,6 +87,10 @@ class Folder:
             for name in names:
                 (self._path / name).unlink(missing_ok=True)
 
+    def names(self) -> Iterator[str]:
+        with _reaching("folder", OSError), os.scandir(self._path) as entries:
+            yield from (entry.name for entry in entries)
+
 
 class Bucket:
     """Its address and keys come from the AWS_* variables."""
@@ -119,6 +123,10 @@ class Bucket:
     def delete(self, names: Sequence[str]) -> None:
         with _reaching("bucket", *self._faults):
             self._store.delete(names)
+
+    def names(self) -> Iterator[str]:
+        with _reaching("bucket", *self._faults):
+            yield from (each["path"] for page in self._store.list() for each in page)
 
 
 @contextmanager

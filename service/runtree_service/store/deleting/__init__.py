@@ -1,0 +1,1 @@
+"""What a deletion does in the store. Every function is safe to repeat."""
