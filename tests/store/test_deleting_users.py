@@ -1,6 +1,7 @@
 """A user is deleted while their runs work, and nothing that they filled in is left."""
 
 import asyncio
+import itertools
 import time
 from contextlib import AsyncExitStack, closing, suppress
 
@@ -11,6 +12,7 @@ import runtree
 from runtree import AccessDenied, Declined, File, Spec, Status, agent, tool
 from runtree_projections import read_models
 from runtree_service.engine import commands
+from runtree_service.engine.jobs.frame import Job
 from runtree_service.engine.owning import snapshots
 from runtree_service.store.log import Log
 from runtree_service.store.migrations import open_database
@@ -340,3 +342,43 @@ async def test_a_live_run_forgets_who_answered_and_namesakes_keep_their_names(ne
         assert [(await run.result()).error.message for run in runs] == ["sal refused", "al refused"]
         assert (await stranger.usage()).total.cost_micros == 100
         assert (await stranger.get_schedule("yearly")).user == "al"
+
+
+@pytest.mark.slow
+async def test_a_deletion_that_crashes_after_any_of_its_steps_still_leaves_nothing(sqlite, monkeypatch):
+    in_store, left, crashed = Job.in_store, [0], asyncio.Event()
+
+    async def crashing(*args):
+        answer = await in_store(*args)
+        left[0] -= 1
+        if not left[0]:
+            client._engine.abort()
+            crashed.set()
+            await asyncio.Future()
+        return answer
+
+    async def give_a_user_something_of_each_kind(user, other):
+        await user.start("external", MARK, conversation=MARK)
+        await (await user.start("external", MARK, conversation=MARK)).fork(at_sequence=1)
+        await user.create_schedule(MARK, "@yearly", spender)
+        await user.upload_file(File(MARK.encode()))
+        run = await other.start(asker, "fail")
+        await user.answer((await question_of(other, run)).question_id, approve=False)
+        await run.result()
+
+    monkeypatch.setattr(Job, "in_store", crashing)
+    for steps in itertools.count(1):
+        async with runtree.embed(spender, asker, db=sqlite, drain_seconds=0) as client:
+            user = client.as_user("t", USER, STAFF)
+            await give_a_user_something_of_each_kind(user, client.as_user("t", "other"))
+            crashed.clear()
+            left[0], job = steps, await user.delete_user(USER)
+            waits = [asyncio.ensure_future(each) for each in (crashed.wait(), job.result())]
+            for wait in (await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED))[1]:
+                wait.cancel()
+        async with runtree.embed(spender, asker, db=sqlite) as client:
+            result = await client.as_user("t", USER).handle(job.run_id).result()
+            assert (steps, result.status, traces(sqlite, MARK)) == (steps, Status.COMPLETED, {})
+        if not crashed.is_set():
+            break
+    assert steps > 15
