@@ -269,10 +269,10 @@ def _assemble(
         if started:
             return
         started = True
-        await store.call(secrets.require_readable)
         await dispatcher.read_agents()  # Before any tree resumes, since it may spawn one of them at once.
         await replica.take_lease()
         stack.push_async_callback(replica.stop)
+        await store.call(secrets.require_readable)  # An older store has the table only from here on.
         await store.call(clock.follow, store.log.time)
         await replica.start()
         tasks.repeat(lambda: store.call(clock.follow, store.log.time), Bell(), every=5)
