@@ -15,6 +15,7 @@ from benchmarks.database import database
 from benchmarks.doors import doors
 from benchmarks.durable import durable
 from benchmarks.fanout import fanout
+from benchmarks.files import files
 from benchmarks.floods import floods
 from benchmarks.growth import growth
 from benchmarks.listener import listener
@@ -55,6 +56,7 @@ WORKLOADS = {
         growth,
         reads,
         values,
+        files,
         burst,
         floods,
         waiting,

@@ -7,6 +7,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 from contextlib import aclosing
 
 import grpc
@@ -22,6 +23,7 @@ from runtree.v1.worker_service_pb2 import ServeAgentsRequest
 from runtree.v1.worker_service_pb2_grpc import WorkerServiceStub
 from runtree.values import files
 from tests.conftest import require
+from tests.processes.test_docs import blocks
 from tests.support.server import Server, runtree, sql, token_entry
 from tests.support.waiting import events_until, eventually
 
@@ -106,6 +108,7 @@ async def test_nobody_reaches_anothers_file_by_its_id_or_through_a_run(as_):
                 await read(as_[other].read_file(named.file_id, run_id=run_id))
         with pytest.raises(NotFound, match="there is no file"):
             await as_[other].start("lists", files=[private])
+    assert await read(as_["board"].read_file(named.file_id, run_id=run.run_id)) == await named.read()
     for file, run_id in ((private, run.run_id), (named, "")):
         with pytest.raises(NotFound):
             await read(as_["board"].read_file(file.file_id, run_id=run_id))
@@ -260,6 +263,22 @@ def test_commands_and_grpcurl_move_files(server, tmp_path):
     command = ["grpcurl", "-plaintext", "-H", "authorization: Bearer ann", "-d", pieces, server.address]
     said = subprocess.check_output([*command, "runtree.v1.RunService/UploadFile"])
     assert json.loads(said)["file"]["fileId"] == File(b"grpc").file_id
+
+
+@pytest.mark.slow
+def test_the_guides_examples_print_what_it_says(serve, sqlite, tmp_path):
+    require(shutil.which("curl") and shutil.which("jq"), "curl or jq")
+    (shout, caller), [script] = (blocks("docs/guides/files.md", kind) for kind in ("python", "sh"))
+    (tmp_path / "shout.py").write_text(shout)
+    server = serve(sqlite, tmp_path, http="127.0.0.1:0")
+    caller = caller.replace("127.0.0.1:50051", server.address)
+    assert [subprocess.check_output([sys.executable, "-c", caller], text=True)] == blocks(
+        "docs/guides/files.md", "text"
+    )
+    env = os.environ | {"URL": server.url.rstrip("/")}
+    assert subprocess.check_output(["bash", "-c", script], env=env, cwd=tmp_path) == b"DEAR READER"
+    printed = runtree("run", "shout", "--file", tmp_path / "letter.txt", "--server", server.address).stdout
+    assert json.loads(printed)["name"] == "loud-letter.txt"
 
 
 async def test_a_bucket_that_is_away_gets_a_clear_error_and_a_run_waits_for_it(bucket, serve, sqlite, agents):

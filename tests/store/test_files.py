@@ -217,6 +217,7 @@ async def test_neither_a_second_start_nor_replay_nor_a_retry_uploads_again(writt
         assert len(written) == 4
 
 
+@pytest.mark.slow
 async def test_files_hold_through_a_crash_at_every_commit():
     @agent
     async def small(ctx, prompt):
@@ -257,6 +258,19 @@ async def test_other_files_make_another_start():
         assert (await client.start(joins, files=[File(b"a")], idempotency_key="k")).deduplicated
         with pytest.raises(runtree.Conflict):
             await client.start(joins, files=[File(b"b")], idempotency_key="k")
+
+
+async def test_a_retry_runs_a_child_again_if_its_files_differ():
+    @agent
+    async def lead(ctx, prompt):
+        child = await ctx.spawn(joins, files=[File(ctx.deps["text"])])
+        assert await child.value["joined"].read() == b"right"
+        return "right"
+
+    async with testing.simulate(lead, joins, deps=(deps := {"text": b"wrong"})) as sim:
+        failed = await sim.run(lead)
+        deps["text"] = b"right"
+        assert (await (await sim.handle(failed.run_id).fork()).result()).value == "right"
 
 
 async def test_a_sync_client_moves_files():

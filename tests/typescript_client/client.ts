@@ -2,7 +2,7 @@
 
 import assert from "node:assert/strict";
 
-import { AccessDenied, Client, Conflict, InvalidRequest, NotFound, Unavailable, WrongState } from "runtree";
+import { AccessDenied, Client, Conflict, File, InvalidRequest, NotFound, Unavailable, WrongState } from "runtree";
 import { RunStatus } from "runtree/v1/run_pb";
 
 import { Proxy } from "./proxy.js";
@@ -28,6 +28,23 @@ await play({
     await assert.rejects(client.deleteRuns({ user: "boss" }), AccessDenied);
     assert.deepEqual((await (await client.deleteRuns({ filter })).result()).structured, { trees: 1 });
     await assert.rejects(client.handle(runId).get(), NotFound);
+  },
+
+  async "files are uploaded, passed on and read"() {
+    const data = new Uint8Array(5 * 2 ** 20).map((_, n) => n % 251);
+    const [large, empty] = [new File(new Blob([data]), { name: "a.PDF" }), new File(new Uint8Array())];
+    const { structured } = await client.run("mirror", "", { params: { large }, files: [empty] });
+    const back = (structured as unknown as { params: { large: File } }).params.large;
+    assert.deepEqual([back.name, back.mediaType, back.size], ["a.PDF", "application/pdf", data.length]);
+    assert.equal(Buffer.compare(await back.read(), data), 0);
+    assert.equal((await client.uploadFile(back)).fileId, large.fileId);
+    assert.deepEqual(await all(client.readFile(empty.fileId)), []);
+    const unknown = { "@file": `file_${"0".repeat(64)}`, size: 1 };
+    await refused(client.start("mirror", "", { params: unknown }), NotFound, { reason: "FILE_NOT_FOUND" });
+    await refused(new Client(url, { token: "wrong" }).uploadFile(large), AccessDenied, {
+      reason: "UNAUTHENTICATED",
+    });
+    assert.throws(() => new File("text" as never), TypeError);
   },
 
   async "runs are started, steered and read"() {

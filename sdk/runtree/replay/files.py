@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 from typing import Protocol
 from weakref import WeakMethod
@@ -22,7 +22,7 @@ PASSING = (Unavailable, LimitExceeded)
 RETRY_SECONDS = 1.0
 
 # Goes around a wait outside steps. It is weak, so that a run's code is freed as soon as it ends.
-Reading = WeakMethod[Callable[[], AbstractContextManager[None]]]
+Reading = WeakMethod[Callable[[], AbstractAsyncContextManager[None]]]
 
 
 class Shelf(Protocol):
@@ -83,7 +83,9 @@ async def _read(shelf: Shelf, reading: Reading, file_id: str) -> AsyncGenerator[
             if current_step.get():
                 chunk = await next_chunk()
             else:
-                with (reading() or nullcontext)():  # Contained, or gRPC's tasks would count as branches.
+                async with (
+                    reading() or nullcontext
+                )():  # Contained, or gRPC's tasks would count as branches.
                     chunk, raised = await contain(next_chunk, is_async=True)
                 if raised:
                     raise raised

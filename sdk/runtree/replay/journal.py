@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from datetime import datetime
 
 from runtree.errors import refusal
@@ -163,7 +163,7 @@ class Journal(DiscreetExchange):
         """Until the code is quiet, one branch's end may still be on its way to another's `finally` block."""
         return bool(self._quiet.is_pending or self._steps() or self.scope.is_unwinding)
 
-    def _reading(self) -> AbstractContextManager[None]:
+    def _reading(self) -> AbstractAsyncContextManager[None]:
         return self._quiet.put_off(self._on_quiet)
 
     def _until_quiet(self) -> asyncio.Future[None]:

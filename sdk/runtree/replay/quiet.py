@@ -1,7 +1,8 @@
 """Tells when a run's code has done all that it can without another outcome."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 from runtree.tasks.scope import Scope
 
@@ -19,6 +20,7 @@ class Quiet:
     __slots__ = (
         "_activity",
         "_callback",
+        "_in_line",
         "_is_turning",
         "_reads",
         "_scope",
@@ -33,6 +35,7 @@ class Quiet:
         self._callback: Callable[[], None] | None = None
         self._activity = self._still_for = self._turns = self._reads = 0
         self._is_turning = False
+        self._in_line: asyncio.Lock | None = None
 
     def stir(self, callback: Callable[[], None]) -> None:
         if not self._is_turning:
@@ -40,13 +43,15 @@ class Quiet:
             self._scope.loop.call_soon(self._turn)
         self.is_pending, self._callback, self._still_for, self._turns = True, callback, 0, 0
 
-    @contextmanager
-    def put_off(self, callback: Callable[[], None]) -> Iterator[None]:
-        """Around a wait that is a part of the code's own work."""
+    @asynccontextmanager
+    async def put_off(self, callback: Callable[[], None]) -> AsyncIterator[None]:
+        """Around a wait that is a part of the code's own work. Such waits end in the order begun."""
+        self._in_line = self._in_line or asyncio.Lock()
         self._reads += 1
         self.stir(callback)
         try:
-            yield
+            async with self._in_line:
+                yield
         finally:
             self._reads -= 1
             self.stir(callback)

@@ -4,6 +4,7 @@ import type { MessageInitShape } from "@bufbuild/protobuf";
 
 import { type CallOptions, type ClientOptions, Connection } from "./connection.js";
 import { refusal } from "./errors.js";
+import type { File } from "./file.js";
 import type { Agent } from "./gen/runtree/v1/agent_service_pb.js";
 import type { Run, RunStatus } from "./gen/runtree/v1/run_pb.js";
 import type { RunFilterSchema } from "./gen/runtree/v1/run_service_pb.js";
@@ -13,6 +14,7 @@ import { type GetUsageResponse, UsageGroup } from "./gen/runtree/v1/usage_pb.js"
 import { resultOf, RunHandle } from "./handle.js";
 import { fromStatus, type Result, type Status } from "./results.js";
 import { newKey, oneOf, type Options, toDuration, toRunSpec } from "./specs.js";
+import { sourceOf, upload, uploading } from "./transfers.js";
 import { toPayload } from "./values.js";
 
 export interface StartOptions extends Options, CallOptions {
@@ -49,7 +51,7 @@ export class Client {
 
   /** Starts a run, or rejoins the one that has the key, and waits for its result. */
   async run(agent: string, prompt = "", options: StartOptions = {}): Promise<Result> {
-    const start = { ...startRequest(agent, prompt, options), resultOnly: true };
+    const start = { ...(await this.#startRequest(agent, prompt, options)), resultOnly: true };
     let runId = "";
     const messages = this.#connection.stream(async function* (runs) {
       // By id once that is known: the key may expire before the run ends.
@@ -58,12 +60,12 @@ export class Client {
         yield message;
       }
     }, options.signal);
-    return resultOf(messages);
+    return resultOf(this.#connection, messages);
   }
 
   /** Starts a run, or finds the one that has the key, and returns at once. */
   async start(agent: string, prompt = "", options: StartOptions = {}): Promise<RunHandle> {
-    const request = startRequest(agent, prompt, options);
+    const request = await this.#startRequest(agent, prompt, options);
     const { runId, deduplicated } = await this.#connection.call(
       (runs) => runs.createRun(request),
       options.signal,
@@ -122,7 +124,8 @@ export class Client {
     } & CallOptions,
   ): Promise<Answer> {
     const { approve, value, comment, signal } = answer;
-    const request = { questionId, approve, valuePayload: toPayload(value, "value"), comment };
+    const valuePayload = await uploading(this.#connection, signal, () => toPayload(value, "value"));
+    const request = { questionId, approve, valuePayload, comment };
     return (await this.#connection.call((runs) => runs.answerQuestion(request), signal)).answer!;
   }
 
@@ -155,8 +158,27 @@ export class Client {
     return (await this.#connection.call((runs) => runs.deleteSecret({ name, forTenant }), signal)).existed;
   }
 
+  /** Stores a file for good. One that is only passed to a run needs no call, and goes with its runs. */
+  async uploadFile(file: File, { signal }: CallOptions = {}): Promise<File> {
+    await upload(this.#connection, file, false, signal);
+    return file;
+  }
+
+  /** The bytes of a file of yours, or of one that this run's tree names, a piece at a time. */
+  readFile(fileId: string, options: { runId?: string } & CallOptions = {}): AsyncIterable<Uint8Array> {
+    return sourceOf(this.#connection, options.runId, options.signal)(fileId);
+  }
+
   listAgents({ signal }: CallOptions = {}): Promise<Agent[]> {
     return this.#connection.agents(signal);
+  }
+
+  async #startRequest(agent: string, prompt: string, options: StartOptions) {
+    return {
+      spec: await uploading(this.#connection, options.signal, () => toRunSpec({ ...options, agent, prompt })),
+      idempotencyKey: options.idempotencyKey || newKey(),
+      idempotencyTtl: toDuration(options.idempotencyTtlSeconds),
+    };
   }
 }
 
@@ -168,12 +190,4 @@ function withoutGaps(filter: Filter) {
     }
   }
   return { ...filter, statuses: filter.statuses?.map(fromStatus) };
-}
-
-function startRequest(agent: string, prompt: string, options: StartOptions) {
-  return {
-    spec: toRunSpec({ ...options, agent, prompt }),
-    idempotencyKey: options.idempotencyKey || newKey(),
-    idempotencyTtl: toDuration(options.idempotencyTtlSeconds),
-  };
 }

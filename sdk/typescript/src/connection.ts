@@ -1,6 +1,5 @@
 /** Calls to one or more replicas, with retries. */
 
-import type { DescService } from "@bufbuild/protobuf";
 import type { Client as Stub } from "@connectrpc/connect";
 
 import { refusal, Unavailable } from "./errors.js";
@@ -50,11 +49,15 @@ export class Connection {
 
   /** A unary call. It is retried, so the request must be safe to repeat. */
   call<T>(send: (runs: Stub<typeof RunService>) => Promise<T>, signal?: AbortSignal): Promise<T> {
-    return this.#unary(RunService, send, signal);
+    return this.#unary((exchange) => send(exchange.stub(RunService)), signal);
   }
 
   async agents(signal?: AbortSignal) {
-    return (await this.#unary(AgentService, (agents) => agents.listAgents({}), signal)).agents;
+    return (await this.#unary((exchange) => exchange.stub(AgentService).listAgents({}), signal)).agents;
+  }
+
+  upload(query: URLSearchParams, body?: Blob | Uint8Array<ArrayBuffer>, signal?: AbortSignal) {
+    return this.#unary((exchange) => exchange.upload(query, body), signal);
   }
 
   /**
@@ -84,16 +87,12 @@ export class Connection {
     }
   }
 
-  async #unary<S extends DescService, T>(
-    service: S,
-    send: (stub: Stub<S>) => Promise<T>,
-    signal?: AbortSignal,
-  ): Promise<T> {
+  async #unary<T>(send: (exchange: Exchange) => Promise<T>, signal?: AbortSignal): Promise<T> {
     const trouble: Trouble = {};
     for (;;) {
       const exchange = await this.#exchange(signal);
       try {
-        return await send(exchange.stub(service));
+        return await send(exchange);
       } catch (error) {
         signal?.throwIfAborted();
         await this.#backOff(exchange, error, trouble, signal);

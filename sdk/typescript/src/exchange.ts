@@ -4,7 +4,7 @@ import type { DescService } from "@bufbuild/protobuf";
 import { type Client as Stub, Code, ConnectError, createClient, type Interceptor } from "@connectrpc/connect";
 import { createConnectTransport } from "@connectrpc/connect-web";
 
-import { refusal, type RuntreeError, Unavailable } from "./errors.js";
+import { refusal, RuntreeError, Unavailable } from "./errors.js";
 
 /** For refusals that come before any handler, or from a proxy, and so have no reason of their own. */
 const REASONS: Partial<Record<Code, string>> = {
@@ -16,8 +16,15 @@ const REASONS: Partial<Record<Code, string>> = {
   [Code.ResourceExhausted]: "TOO_LARGE",
 };
 const LONGEST_TIMER_MS = 2 ** 31 - 1;
+// Fetch does not tell how an upload is getting on, so it gets the time that it would take at this rate.
+const SLOWEST_BYTES_PER_MS = 50;
 /** Asks a stream for an empty message now and then, so that no load balancer cuts it for its silence. */
 export const HEARTBEAT = "runtree-heartbeat";
+
+interface Uploaded {
+  file?: { fileId: string };
+  error?: { reason: string; message: string; field?: string };
+}
 
 /** The fields of google.rpc.ErrorInfo, BadRequest and RetryInfo, which the server also gives as JSON. */
 interface Details {
@@ -47,7 +54,7 @@ export class Exchange {
   constructor(
     readonly url: string,
     private readonly token: string,
-    private readonly silenceMs: number,
+    private silenceMs: number,
     private readonly signal?: AbortSignal,
   ) {
     signal?.addEventListener("abort", this.close);
@@ -63,6 +70,20 @@ export class Exchange {
     return createClient(service, transport);
   }
 
+  /** As a plain body, since browsers cannot stream a request over Connect. Gives the file's id. */
+  async upload(query: URLSearchParams, body?: Blob | Uint8Array<ArrayBuffer>): Promise<string> {
+    this.silenceMs += (body instanceof Blob ? body.size : (body?.length ?? 0)) / SLOWEST_BYTES_PER_MS;
+    const url = `${this.url.replace(/\/$/, "")}/v1/files?${query}`;
+    const headers = { "Content-Type": "application/octet-stream" };
+    // Where a redirect might follow, fetch keeps a copy of all that it sends.
+    const response = await this.#fetch(url, { method: "POST", headers, body, redirect: "error", window: null });
+    const { file, error } = (await response.json().catch(() => ({}))) as Uploaded;
+    if (file) return file.fileId;
+    if (error) throw refusal(error.reason, error.message, error.field);
+    const reason = response.status === 413 ? "TOO_LARGE" : "UNAVAILABLE";
+    throw refusal(reason, `the upload was answered with HTTP status ${response.status}`);
+  }
+
   readonly close = (): void => {
     clearTimeout(this.#timer);
     this.signal?.removeEventListener("abort", this.close);
@@ -71,6 +92,7 @@ export class Exchange {
 
   /** What went wrong. `Unavailable` means that another try may succeed. */
   explain(thrown: unknown): RuntreeError {
+    if (thrown instanceof RuntreeError) return thrown;
     const error = ConnectError.from(thrown);
     if (!this.#sent) return refusal("INVALID_FIELD", error.rawMessage);
     if (this.silent) return refusal("UNAVAILABLE", `silent for ${this.silenceMs / 1000} s`);

@@ -10,6 +10,7 @@ import type * as rpc from "./gen/runtree/v1/run_service_pb.js";
 import { masked } from "./masking.js";
 import { inOrder, type Result, toResult } from "./results.js";
 import * as specs from "./specs.js";
+import { sourceOf, uploading } from "./transfers.js";
 import { toPayload } from "./values.js";
 
 type Waiting = MessageInitShape<typeof rpc.WaitForChildrenRequestSchema>["kind"];
@@ -31,7 +32,10 @@ export class RunHandle {
   /** Waits for the run's end. */
   result({ signal }: CallOptions = {}): Promise<Result> {
     const request = { runId: this.runId, resultOnly: true };
-    return resultOf(this.#connection.stream((runs) => runs.watchRun(request), signal));
+    return resultOf(
+      this.#connection,
+      this.#connection.stream((runs) => runs.watchRun(request), signal),
+    );
   }
 
   /** Past events, then live ones, each exactly once, to the run's end. Large values come if asked for. */
@@ -72,7 +76,8 @@ export class RunHandle {
 
   async cancel({ includeDetached, signal }: With<{ includeDetached?: boolean }> = {}): Promise<Result> {
     const request = { runId: this.runId, includeDetached };
-    return toResult((await this.#connection.call((runs) => runs.cancelRun(request), signal)).result!);
+    const { result } = await this.#connection.call((runs) => runs.cancelRun(request), signal);
+    return toResult(result!, sourceOf(this.#connection, this.runId));
   }
 
   async pause({ signal }: CallOptions = {}): Promise<void> {
@@ -115,7 +120,7 @@ export class RunHandle {
     const request = {
       runId: this.runId,
       text,
-      dataPayload: toPayload(options.data, "data"),
+      dataPayload: await uploading(this.#connection, options.signal, () => toPayload(options.data, "data")),
       topic: options.topic,
       interrupt: options.interrupt,
       idempotencyKey: options.idempotencyKey || specs.newKey(),
@@ -136,10 +141,9 @@ export class RunHandle {
     const { mode = "wait", maxConcurrency, dryRun, signal } = options;
     const request = {
       runId: this.runId,
-      children: children.map((spec) => ({
-        spec: specs.toRunSpec(spec),
-        idempotencyKey: spec.idempotencyKey,
-      })),
+      children: await uploading(this.#connection, signal, () =>
+        children.map((spec) => ({ spec: specs.toRunSpec(spec), idempotencyKey: spec.idempotencyKey })),
+      ),
       mode: specs.oneOf(specs.MODES, mode, "mode"),
       maxConcurrency,
       dryRun,
@@ -170,7 +174,7 @@ export class RunHandle {
     );
     for (const [n, result] of response.results.entries())
       response.results[n] = await this.#whole(result, signal);
-    return inOrder(response, runIds);
+    return inOrder(response, runIds, sourceOf(this.#connection, this.runId));
   }
 
   /** For a run of the agent `external`: gives it its answer, or fails it. */
@@ -181,10 +185,13 @@ export class RunHandle {
     const request = {
       runId: this.runId,
       finalText,
-      structuredPayload: toPayload(options.structured, "structured"),
+      structuredPayload: await uploading(this.#connection, options.signal, () =>
+        toPayload(options.structured, "structured"),
+      ),
       error: options.error ? { message: masked(options.error) } : undefined,
     };
-    return toResult((await this.#connection.call((runs) => runs.finishRun(request), options.signal)).result!);
+    const { result } = await this.#connection.call((runs) => runs.finishRun(request), options.signal);
+    return toResult(result!, sourceOf(this.#connection, this.runId));
   }
 
   /** On a stream, since a load balancer would cut a call that stays quiet. `ask` gives each try's request. */
@@ -201,9 +208,11 @@ export class RunHandle {
 }
 
 export async function resultOf(
+  connection: Connection,
   messages: AsyncIterable<rpc.StartRunResponse | rpc.WatchRunResponse>,
 ): Promise<Result> {
-  return toResult((await lastOf(messages, "result")) as RunResult);
+  const result = (await lastOf(messages, "result")) as RunResult;
+  return toResult(result, sourceOf(connection, result.runId));
 }
 
 async function lastOf(messages: AsyncIterable<{ kind: { case?: string; value?: unknown } }>, wanted: string) {

@@ -11,6 +11,7 @@ export {
   Unavailable,
   WrongState,
 } from "./errors.js";
+export { File } from "./file.js";
 export type { RunHandle } from "./handle.js";
 export type { Result, Status, Usage } from "./results.js";
 export type { Budget, Options, Spec } from "./specs.js";

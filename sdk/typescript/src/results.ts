@@ -3,6 +3,7 @@
 import { create } from "@bufbuild/protobuf";
 
 import { refusal, type RuntreeError } from "./errors.js";
+import { type Source, withFiles } from "./file.js";
 import * as pb from "./gen/runtree/v1/run_pb.js";
 import type { PollChildrenResponse } from "./gen/runtree/v1/run_service_pb.js";
 import { type Data, type DataObject, fromObjectPayload, fromPayload } from "./values.js";
@@ -51,14 +52,14 @@ export function fromStatus(status: Status | pb.RunStatus): pb.RunStatus {
   return pb.RunStatus[name as Uppercase<Status>];
 }
 
-export function toResult(result: pb.RunResult): Result {
+export function toResult(result: pb.RunResult, source: Source): Result {
   const { runId, agent, stopReason, finalText, toolCalls, truncated, unreadMessages, error, reused } = result;
   return {
     ...{ runId, agent, stopReason, finalText, toolCalls, truncated, unreadMessages },
     status: toStatus(result.status),
     cleanupSkipped: result.cleanupSkipped,
-    structured: fromPayload(result.structuredPayload),
-    state: fromObjectPayload(result.statePayload),
+    structured: withFiles(fromPayload(result.structuredPayload), result.structuredPayload?.json, source),
+    state: withFiles(fromObjectPayload(result.statePayload), result.statePayload?.json, source),
     error: error && refusal(error.reason, error.message, error.field, error.traceback),
     wallMs: Number(result.wallMs),
     usage: toUsage(result.usage),
@@ -68,11 +69,15 @@ export function toResult(result: pb.RunResult): Result {
 }
 
 /** A result for each run asked about. One that has not ended has only its id and status. */
-export function inOrder({ results, pending }: PollChildrenResponse, runIds: readonly string[]): Result[] {
+export function inOrder(
+  { results, pending }: PollChildrenResponse,
+  runIds: readonly string[],
+  source: Source,
+): Result[] {
   const live = pending.map(({ childRunId, status }) =>
     create(pb.RunResultSchema, { runId: childRunId, status }),
   );
-  const found = new Map([...results, ...live].map((result) => [result.runId, toResult(result)]));
+  const found = new Map([...results, ...live].map((result) => [result.runId, toResult(result, source)]));
   const place = (runId: string) => Number(runId.split(".").at(-1));
   const order = runIds.length ? runIds : [...found.keys()].sort((a, b) => place(a) - place(b));
   return order.map((runId) => found.get(runId)!);

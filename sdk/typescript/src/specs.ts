@@ -4,6 +4,7 @@ import type { MessageInitShape } from "@bufbuild/protobuf";
 import { type Duration, durationFromMs } from "@bufbuild/protobuf/wkt";
 
 import { refusal } from "./errors.js";
+import { type File, toReferences } from "./file.js";
 import { type BudgetSchema, ReturnWhen, type RunSpecSchema, SpawnMode } from "./gen/runtree/v1/run_pb.js";
 import { objectPayload } from "./values.js";
 
@@ -17,6 +18,7 @@ export interface Budget {
 /** The options of every start and spawn. */
 export interface Options {
   params?: object;
+  files?: readonly File[];
   tools?: string[];
   model?: string;
   outputSchema?: object;
@@ -49,6 +51,7 @@ export function toRunSpec(spec: Spec): MessageInitShape<typeof RunSpecSchema> {
   return {
     ...{ agent, prompt, tools, model, maxWallSeconds, labels, conversation },
     paramsPayload: objectPayload(spec.params, "spec.params"),
+    files: toReferences(spec.files),
     outputSchemaPayload: objectPayload(spec.outputSchema, "spec.output_schema"),
     budget: toBudget(spec.budget),
   };

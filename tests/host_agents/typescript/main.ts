@@ -6,6 +6,7 @@ import { serve } from "runtree/worker";
 import "./basics.js";
 import "./continuing.js";
 import "./exact.js";
+import "./files.js";
 import "./guarded.js";
 import { agents } from "./helpers.js";
 import "./interpreter.js";

@@ -5,6 +5,7 @@ import { type Client, Code, ConnectError, createClient, type Interceptor } from 
 import { createGrpcTransport } from "@connectrpc/connect-node";
 import { refusal, RuntreeError } from "../errors.js";
 import { HEARTBEAT } from "../exchange.js";
+import { RunService } from "../gen/runtree/v1/run_service_pb.js";
 import { WorkerService } from "../gen/runtree/v1/worker_service_pb.js";
 import { Sessions } from "./sessions.js";
 import type { WorkerToken } from "./token.js";
@@ -15,6 +16,8 @@ export type Tls = boolean | { ca: string | Buffer };
 
 export interface Channel {
   rpc: Client<typeof WorkerService>;
+  /** For files. */
+  runs: Client<typeof RunService>;
   close(): void;
 }
 
@@ -29,7 +32,8 @@ export function openChannel(address: string, token: WorkerToken, tls?: Tls): Cha
     return next(request);
   };
   const transport = createGrpcTransport({ baseUrl, sessionManager, interceptors: [addHeaders] });
-  return { rpc: createClient(WorkerService, transport), close: () => sessionManager.close() };
+  const [rpc, runs] = [createClient(WorkerService, transport), createClient(RunService, transport)];
+  return { rpc, runs, close: () => sessionManager.close() };
 }
 
 /** A load balancer that is retiring a connection turns new calls away unread, so those are safe to repeat. */

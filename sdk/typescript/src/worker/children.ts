@@ -3,6 +3,7 @@
 import { create } from "@bufbuild/protobuf";
 import type { CallOptions } from "../connection.js";
 import { refusal, type RuntreeError } from "../errors.js";
+import type { Source } from "../file.js";
 import { RunResultSchema, RunStatus } from "../gen/runtree/v1/run_pb.js";
 import type { SpawnChildrenResponse_Child } from "../gen/runtree/v1/run_service_pb.js";
 import { type Result, toResult } from "../results.js";
@@ -53,7 +54,7 @@ export function specOf(agent: string | Agent, input: unknown, options: Options):
 export function toChild(spec: ChildSpec) {
   checkNames(
     spec,
-    "agent prompt params tools model outputSchema maxWallSeconds budget labels conversation idempotencyKey",
+    "agent prompt params files tools model outputSchema maxWallSeconds budget labels conversation idempotencyKey",
   );
   const { agent, prompt = "", params, outputSchema, tools = [], idempotencyKey } = spec;
   if (typeof agent === "function") throw new TypeError("give an agent's name, or what agent() returned");
@@ -77,18 +78,19 @@ function jsonSchemaOf(schema: object): object {
 export function fromChild(
   child: SpawnChildrenResponse_Child,
   mode: Mode,
+  source: Source,
   output?: Schema,
 ): Child | ChildResult {
   const { childRunId: runId, deduplicated, error: why } = child;
   const error = why && refusal(why.reason, why.message, why.field);
   if (mode === "poll" || mode === "detach") return { runId, deduplicated, error };
-  return error ? neverStarted(error) : withValue(toResult(child.result!), output);
+  return error ? neverStarted(error, source) : withValue(toResult(child.result!, source), output);
 }
 
 /** Stands in a batch's answer for a child that was refused. */
-export function neverStarted(error?: RuntreeError): ChildResult {
+export function neverStarted(error: RuntreeError | undefined, source: Source): ChildResult {
   const failed = create(RunResultSchema, { status: RunStatus.FAILED, stopReason: "error" });
-  return withValue({ ...toResult(failed), error });
+  return withValue({ ...toResult(failed, source), error });
 }
 
 export function withValue(result: Result, output?: Schema): ChildResult {

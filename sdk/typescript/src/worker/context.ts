@@ -3,12 +3,13 @@
 import { type JsonObject, toJson } from "@bufbuild/protobuf";
 import type { CallOptions } from "../connection.js";
 import { refusal } from "../errors.js";
+import { File, type Source, withFiles } from "../file.js";
 import { type Action, ActionSchema, type Outcome } from "../gen/runtree/v1/action_pb.js";
 import { Verdict } from "../gen/runtree/v1/talk_pb.js";
 import { inOrder } from "../results.js";
 import { MODES, oneOf, type Options, WHENS } from "../specs.js";
 import type { Data, DataObject } from "../values.js";
-import { checkText, fromObjectPayload, fromPayload, objectPayload, toPayload } from "../values.js";
+import { checkText, fromPayload, objectPayload, toPayload } from "../values.js";
 import type { Agent } from "./agent.js";
 import type { BatchOptions, Child, ChildResult, ChildSpec, Mode, Spawned } from "./children.js";
 import { fromChild, neverStarted, specOf, toChild, withValue } from "./children.js";
@@ -44,6 +45,8 @@ interface WaitOptions extends CallOptions {
 export class Context {
   readonly runId: string;
   readonly params: DataObject;
+  /** Those that the run was given. */
+  readonly files: readonly File[];
   readonly tenant: string;
   /** Who started the tree. */
   readonly user: string;
@@ -64,7 +67,8 @@ export class Context {
     const { runId, kind, statePayload, tenant, user } = journal.assignment;
     [this.runId, this.#journal, this.#state] = [runId, journal, statePayload];
     const spec = kind.case === "assigned" ? kind.value : undefined;
-    this.params = fromObjectPayload(spec?.paramsPayload);
+    this.params = (this.#valueOf(spec?.paramsPayload) ?? {}) as DataObject;
+    this.files = spec?.files.map((file) => File.stored(file, this.#source)) ?? [];
     [this.tenant, this.user] = [tenant, user];
     this.labels = Object.fromEntries(Object.entries(spec?.labels ?? {}).sort(([a], [b]) => (a < b ? -1 : 1)));
   }
@@ -129,14 +133,15 @@ export class Context {
       ? (first as ChildSpec[])
       : (second as unknown[]).map((input) => specOf(first as Agent, input, options));
     if (!specs.length) return [];
-    const value = { children: specs.map(toChild), mode: oneOf(MODES, mode, "mode"), maxConcurrency };
-    const names = [...new Set(value.children.map(({ spec }) => spec.agent))].join(", ");
+    const children = this.#storing(() => specs.map(toChild));
+    const value = { children, mode: oneOf(MODES, mode, "mode"), maxConcurrency };
+    const names = [...new Set(children.map(({ spec }) => spec.agent))].join(", ");
     const label = `a ${mode} spawn of ${specs.length} (${short(names, "agent")})`;
     return answer(await this.#call(label, { case: "spawn", value }, signal), "spawn").children.map(
       (child, n) => {
         const { agent } = specs[n]!;
         this.#outputs.set(child.childRunId, typeof agent === "string" ? undefined : agent.output);
-        return fromChild(child, mode, this.#outputs.get(child.childRunId));
+        return fromChild(child, mode, this.#source, this.#outputs.get(child.childRunId));
       },
     );
   }
@@ -156,10 +161,11 @@ export class Context {
     let results: ChildResult[] = [];
     if (childRunIds.length || !children) {
       const polled = answer(await this.#call("a poll", { case: "poll", value }, options.signal), "poll");
-      results = inOrder(polled, childRunIds).map((each) => withValue(each, this.#outputs.get(each.runId)));
+      const found = inOrder(polled, childRunIds, this.#source);
+      results = found.map((each) => withValue(each, this.#outputs.get(each.runId)));
     }
     let next = 0;
-    return (children?.map((child) => (child.runId ? results[next++] : neverStarted(child.error))) ??
+    return (children?.map((child) => (child.runId ? results[next++] : neverStarted(child.error, this.#source))) ??
       results) as ChildResult<Out>[];
   }
 
@@ -187,7 +193,7 @@ export class Context {
     );
     if (kind.case !== "message") return undefined;
     const { text, dataPayload, sender } = kind.value;
-    return { text, data: fromPayload(dataPayload), sender, topic };
+    return { text, data: this.#valueOf(dataPayload), sender, topic };
   }
 
   /** Sends a message to a live run of the same tree. */
@@ -201,7 +207,7 @@ export class Context {
     const value = {
       runId: checkText(runId, "runId"),
       text: checkText(text, "text"),
-      dataPayload: toPayload(options.data, "data"),
+      dataPayload: this.#storing(() => toPayload(options.data, "data")),
       topic,
       interrupt,
     };
@@ -227,7 +233,7 @@ export class Context {
     if (verdict !== Verdict.APPROVED) {
       throw refusal("REFUSED", `${user || "somebody"} refused${comment && `: ${comment}`}`);
     }
-    const given = fromPayload(valuePayload);
+    const given = this.#valueOf(valuePayload);
     return (schema && isSchema(schema) ? load(schema, given, "value") : given) as T;
   }
 
@@ -286,14 +292,14 @@ export class Context {
 
   /** A copy of the run's durable state, which its result carries. Change it with `updateState`. */
   get state(): Readonly<DataObject> {
-    return fromObjectPayload(this.#state);
+    return (this.#valueOf(this.#state) ?? {}) as DataObject;
   }
 
   /** Sets keys of the state. One that is set to undefined goes. */
   updateState(changes: object): void {
     this.#refuseInsideStep();
     objectPayload(changes ?? null, "state");
-    const state = objectPayload({ ...this.state, ...changes }, "state")!;
+    const state = this.#storing(() => objectPayload({ ...this.state, ...changes }, "state"))!;
     this.#journal.secrets.refuseIn(state.json, "the state");
     this.#state = state;
     this.#report({ case: "statePayload", value: this.#state });
@@ -302,6 +308,19 @@ export class Context {
   get #attempt() {
     const current = scope.getStore();
     return current?.journal === this.#journal ? current.attempt : undefined;
+  }
+
+  get #source(): Source {
+    return this.#journal.host.files.source;
+  }
+
+  #valueOf(payload?: { json: string }): Data | undefined {
+    return withFiles(fromPayload(payload), payload?.json, this.#source);
+  }
+
+  #storing<T>(build: () => T): T {
+    this.#refuseInsideStep();
+    return this.#journal.host.files.storedSoon(build);
   }
 
   #call(label: string, kind: Kind, signal?: AbortSignal): Promise<Outcome> {

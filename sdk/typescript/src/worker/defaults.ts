@@ -1,5 +1,6 @@
 /** Fills in an input's defaults once, so that a replay or a retry gets the same ones. */
 
+import { File, withFiles } from "../file.js";
 import { type Data, type DataObject, plain, write } from "../values.js";
 import { PATCH } from "./replay/call.js";
 import type { Journal } from "./replay/journal.js";
@@ -11,13 +12,14 @@ const LABEL = `${PATCH}that fills in the input's defaults`;
 const FIELD = "spec.params";
 
 export async function loadInput(input: Schema, params: DataObject, journal: Journal): Promise<unknown> {
-  const loaded = load(input, structuredClone(params), FIELD);
+  const parse = (data: Data) => load(input, withFiles(data, write(data), journal.host.files.source), FIELD);
+  const loaded = parse(structuredClone(params));
   const today = leftOut(params, loaded);
   if (!journal.history.find(LABEL) && (isEmpty(today) || journal.hasHistoryLeft)) return loaded;
   const step = new StepCall(journal, "defaults", () => today, {});
   const { kind } = await journal.patch(LABEL, step);
-  const first = kind.case === "step" ? (step.result(kind.value) as DataObject) : today;
-  return write(first) === write(today) ? loaded : load(input, restored(params, first, today), FIELD);
+  const first = kind.case === "step" ? (plain(step.result(kind.value), FIELD) as DataObject) : today;
+  return write(first) === write(today) ? loaded : parse(restored(params, first, today));
 }
 
 /** What `whole` has and `given` lacks, nested as it is there. An array's items go by their index. */
@@ -54,7 +56,7 @@ function storable(item: unknown): Data[] {
 }
 
 function isNested(value: unknown): value is Record<string, unknown> {
-  return typeof value === "object" && value !== null;
+  return typeof value === "object" && value !== null && !(value instanceof File);
 }
 
 function isEmpty(object: DataObject): boolean {

@@ -5,6 +5,7 @@ import { AccessDenied, refusal, RuntreeError, Unavailable } from "../errors.js";
 import { type Action, ActionSchema, type Grant } from "../gen/runtree/v1/action_pb.js";
 import type { ActResponse, RecordedCall, RunUpdate } from "../gen/runtree/v1/worker_service_pb.js";
 import { typed } from "./channel.js";
+import type { RunFiles } from "./files.js";
 import type { Hold, Limits } from "./limits.js";
 import { QueueTime } from "./queue-time.js";
 import { action, type Call, type Host, type Wait } from "./replay/call.js";
@@ -35,6 +36,7 @@ export interface Outlet {
   readonly permits: Semaphore;
   readonly invoke: (journal: Journal) => void;
   waiting<T>(run: WorkerHost, wait: () => Promise<T>): Promise<T>;
+  filesOf(journal: Journal): RunFiles;
   post(mail: Mail): void;
   getSecret(run: WorkerHost, name: string, during: number): Promise<string | undefined>;
 }
@@ -43,6 +45,7 @@ export interface Outlet {
 export class WorkerHost implements Host {
   readonly #recorded: RecordedCall[] = [];
   readonly #originals: RecordedCall[] = [];
+  files!: RunFiles;
   #journal?: Journal;
   #queueTime?: QueueTime;
   #admittedUntil = 0;
@@ -67,6 +70,7 @@ export class WorkerHost implements Host {
       case "assigned": {
         const journal = (this.#journal = new Journal(update, this.#recorded, this.#originals, this));
         this.#queueTime = new QueueTime(update.kind.value.maxWallSeconds ?? 0, (each) => journal.send(each));
+        this.files = this.line.filesOf(journal);
         return this.line.invoke(journal);
       }
       case "outcome":

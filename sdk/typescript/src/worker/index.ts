@@ -2,6 +2,7 @@ export { agent, type Agent, type AgentOptions, type SpawnPolicy } from "./agent.
 export type { Child, ChildResult, ChildSpec } from "./children.js";
 export type { Context, Message } from "./context.js";
 export type { Data, DataObject } from "../values.js";
+export { File } from "../file.js";
 export type { Json } from "./json.js";
 export type { Schema } from "./schemas.js";
 export { SecretStr } from "./secret.js";

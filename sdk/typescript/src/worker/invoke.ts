@@ -1,11 +1,12 @@
 /** Runs an agent's code for one run. */
 
 import { create } from "@bufbuild/protobuf";
+import { withFiles } from "../file.js";
 import { PayloadSchema } from "../gen/runtree/v1/payload_pb.js";
 import type { RunSpec } from "../gen/runtree/v1/run_pb.js";
 import { FinishRunRequestSchema } from "../gen/runtree/v1/run_service_pb.js";
 import { withSecrets } from "../masking.js";
-import { fromPayload, toPayload } from "../values.js";
+import { fromObjectPayload, fromPayload, toPayload } from "../values.js";
 import type { Agent } from "./agent.js";
 import { Context } from "./context.js";
 import { CAUGHT, ContinueAsNew, newInput } from "./continuing.js";
@@ -28,20 +29,23 @@ export async function invoke(
   try {
     const { run, input, output } = agents.get(spec.agent)!;
     const ctx = new Context(journal);
-    const given = (input ? await loadInput(input, ctx.params, journal) : spec.prompt) as never;
+    const { files } = journal.host;
+    const given = (
+      input ? await loadInput(input, fromObjectPayload(spec.paramsPayload), journal) : spec.prompt
+    ) as never;
     let returned: unknown;
     try {
       returned = await scope.run({ journal }, () => journal.branches.inFirst(() => run(ctx, given)));
     } catch (thrown) {
       if (!(thrown instanceof ContinueAsNew) || journal.closed.aborted) throw thrown;
-      const anew = action(newInput(thrown, Boolean(input)));
+      const anew = action(await files.storedAlone(() => newInput(thrown, Boolean(input))));
       journal.refuseSecretsIn(anew, "what the agent returns");
       return await journal.finish(anew);
     }
     if (ctx.isContinuing) throw new Error(CAUGHT);
-    const payload = toPayload(returned, "structured");
+    const payload = await files.storedAlone(() => toPayload(returned, "structured"));
     journal.secrets.refuseIn(payload?.json ?? "", "what the agent returns");
-    const answer = fromPayload(payload);
+    const answer = withFiles(fromPayload(payload), payload?.json, files.source);
     if (output) load(output, answer, "structured");
     // Under a schema, empty text is data, or it could not be told from no answer.
     if (typeof answer === "string" && (answer || !output)) finish.finalText = answer;

@@ -6,6 +6,7 @@ import { durationMs } from "@bufbuild/protobuf/wkt";
 import { refusal, Unavailable } from "../errors.js";
 import * as pb from "../gen/runtree/v1/worker_service_pb.js";
 import { type Channel, typed, untilRead } from "./channel.js";
+import { RunFiles } from "./files.js";
 import { type Mail, type Outlet, WorkerHost } from "./host.js";
 import { Limits } from "./limits.js";
 import type { Journal } from "./replay/journal.js";
@@ -94,6 +95,11 @@ export class Line implements Outlet {
       if (left) this.#waiting.set(run, left);
       else this.#waiting.delete(run);
     }
+  }
+
+  filesOf(journal: Journal): RunFiles {
+    const holder = { runId: journal.assignment.runId, workerId: this.workerId };
+    return new RunFiles(journal, this.channel.runs, holder);
   }
 
   post(mail: Mail): void {

@@ -2,6 +2,7 @@
 
 import { setMaxListeners } from "node:events";
 import type { CallOptions } from "../connection.js";
+import { withFiles } from "../file.js";
 import type { Action } from "../gen/runtree/v1/action_pb.js";
 import type { StepFinished } from "../gen/runtree/v1/event_pb.js";
 import { withSecrets } from "../masking.js";
@@ -78,7 +79,8 @@ export class StepCall implements Step {
       return this.#failed(call, thrown);
     }
     try {
-      const text = value === undefined ? "" : write(plain(value, "value"));
+      const { files } = this.journal.host;
+      const text = value === undefined ? "" : await files.stored(() => write(plain(value, "value")));
       this.journal.secrets.refuseIn(text, `the value of the step '${this.name}'`);
       const json = LONG_DIGITS.test(text) ? EXACT + text : text;
       this.#load(json);
@@ -145,7 +147,8 @@ export class StepCall implements Step {
   }
 
   #load(json: string): unknown {
-    const value: unknown = json.startsWith(EXACT) ? read(json) : json ? JSON.parse(json) : undefined;
+    const data: unknown = json.startsWith(EXACT) ? read(json) : json ? JSON.parse(json) : undefined;
+    const value = withFiles(data, json, this.journal.host.files.source);
     return this.options.output ? load(this.options.output, value, "value") : value;
   }
 }

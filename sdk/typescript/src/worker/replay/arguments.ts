@@ -1,6 +1,7 @@
 /** What counts of a call's arguments: their plain data, written as text that is the same in every process. */
 
 import { createHash } from "node:crypto";
+import { File } from "../../file.js";
 import type { Action } from "../../gen/runtree/v1/action_pb.js";
 import type { KnownSecrets } from "../../known-secrets.js";
 import { fromPayload } from "../../values.js";
@@ -76,7 +77,9 @@ export class Digester {
           return [agent, model, conversation, tools, fromPayload(outputSchemaPayload), idempotencyKey];
         });
         const params = children.map(({ spec }) => fromPayload(spec!.paramsPayload));
-        return this.#of({ prompt: children.map(({ spec }) => spec!.prompt), params, options });
+        const files = children.map(({ spec }) => spec!.files.map((f) => [f.fileId, f.name, f.mediaType]));
+        const given = files.some(({ length }) => length) && { files }; // Older records have no such part.
+        return this.#of({ prompt: children.map(({ spec }) => spec!.prompt), params, options, ...given });
       }
       case "poll":
         return this.#of({ children: [kind.value.childRunIds, kind.value.returnWhen] });
@@ -123,7 +126,11 @@ export class Digester {
 }
 
 function hash(data: string | Uint8Array): string {
-  return createHash("sha256").update(data).digest("hex").slice(0, 24);
+  return sha256(data).slice(0, 24);
+}
+
+export function sha256(data: string | Uint8Array): string {
+  return createHash("sha256").update(data).digest("hex");
 }
 
 /** For one call. The keys of stored calls, and the digests of format 2, are made of this text. */
@@ -152,6 +159,10 @@ export class Describer {
     if (Array.isArray(value)) return `[${value.map((item) => this.#text(item)).join()}]`;
     if (value instanceof Date || value instanceof URL) return `<${value.toJSON()}>`;
     if (value instanceof Uint8Array) return `b${hash(value)}`;
+    if (value instanceof File) {
+      const content = value.local instanceof Uint8Array ? sha256(value.local) : value.fileId.slice(-64);
+      if (!(value.local instanceof Blob)) return `f${this.#text([content, value.name, value.mediaType])}`;
+    }
     if (value instanceof Set || value instanceof Map) return this.#unordered([...value]);
     const prototype: unknown = Object.getPrototypeOf(value);
     // An instance may have private fields, and those that show may hold anything, such as a socket.

@@ -4,6 +4,7 @@ import { create, type MessageInitShape } from "@bufbuild/protobuf";
 import type { RuntreeError } from "../../errors.js";
 import { type Action, ActionSchema, type Grant, type Outcome } from "../../gen/runtree/v1/action_pb.js";
 import type { RecordedCall } from "../../gen/runtree/v1/worker_service_pb.js";
+import type { RunFiles } from "../files.js";
 import { Deferred, type Permit } from "../waits.js";
 import { type Arguments, pack, type Turn, unpack } from "./arguments.js";
 import type { OldDigest } from "./old-digests.js";
@@ -30,6 +31,7 @@ export interface Step {
 export type Wait = (signal: AbortSignal) => Promise<void>;
 
 export interface Host {
+  readonly files: RunFiles;
   /** `alone` says that the code has no other call open. */
   send(action: Action, alone: boolean): void;
   /** Calls `body` once the step is admitted, and all that came before it is durable. */

@@ -7,7 +7,7 @@
  */
 
 import { setMaxListeners } from "node:events";
-import { setTimeout as wait } from "node:timers/promises";
+import { setImmediate as nextTurn, setTimeout as wait } from "node:timers/promises";
 import { durationFromMs } from "@bufbuild/protobuf/wkt";
 import { refusal } from "../../errors.js";
 import type { Action, Outcome } from "../../gen/runtree/v1/action_pb.js";
@@ -56,6 +56,9 @@ export abstract class Exchange {
   #unrecorded?: Call; // A step that began alone, so that the log does not have its number.
   protected lastState?: Action;
   protected stirred = false;
+  #waits = 0; // Of the code, for files.
+  #lastWait: Promise<unknown> = Promise.resolve();
+  #isPutOff = false;
   protected stuck?: NodeJS.Timeout;
   protected returning = false;
   protected fetchesSecret = false; // Outside steps.
@@ -95,7 +98,7 @@ export abstract class Exchange {
   /** Code that turns out not to match must leave no trace, so replay holds its reports back. */
   report(report: Action): void {
     if (report.kind.case === "statePayload") this.lastState = action(report.kind);
-    if (this.replaying || (this.held.size && !report.during)) this.held.add(report);
+    if (this.replaying || ((this.held.size || this.#waits) && !report.during)) this.held.add(report);
     else this.send(report);
   }
 
@@ -309,9 +312,27 @@ export abstract class Exchange {
     else this.send(cancel);
   }
 
+  /**
+   * For I/O that is a part of the code's own work. The code is not quiet meanwhile, and such waits end in
+   * the order that they began, so replay sees the same however long they take.
+   */
+  async alone<T>(work: () => Promise<T>): Promise<T> {
+    this.#waits++;
+    this.stir();
+    const done = this.#lastWait.then(() => nextTurn()).then(work);
+    this.#lastWait = done.catch(() => {});
+    try {
+      return await done;
+    } finally {
+      this.#waits--;
+      newMoment();
+      this.stir();
+    }
+  }
+
   protected stir(): void {
-    if (!this.stirred) setImmediate(() => this.#quiet());
-    this.stirred = true;
+    if (!this.stirred || this.#isPutOff) setImmediate(() => this.#quiet());
+    [this.stirred, this.#isPutOff] = [true, false];
   }
 
   protected nextQuiet(): Promise<void> {
@@ -321,8 +342,9 @@ export abstract class Exchange {
 
   /** The code has done all that it can without another outcome. */
   #quiet(): void {
-    this.stirred = false;
     clearTimeout(this.stuck);
+    this.stirred = this.#isPutOff = this.#waits > 0;
+    if (this.#isPutOff) return;
     if (this.closed.aborted || this.fetchesSecret) return;
     if (this.#passOnEnd()) return this.stir();
     const mayRelease = () => !this.returning && !(this.replaying && this.hasHistoryLeft);
