@@ -2,7 +2,8 @@
 
 import assert from "node:assert/strict";
 
-import { AccessDenied, Client, Conflict, File, InvalidRequest, NotFound, Unavailable, WrongState } from "runtree";
+import { AccessDenied, Conflict, InvalidRequest, NotFound, Unavailable, WrongState } from "runtree";
+import { Client, File } from "runtree";
 import { RunStatus } from "runtree/v1/run_pb";
 
 import { Proxy } from "./proxy.js";

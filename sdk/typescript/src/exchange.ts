@@ -76,7 +76,8 @@ export class Exchange {
     const url = `${this.url.replace(/\/$/, "")}/v1/files?${query}`;
     const headers = { "Content-Type": "application/octet-stream" };
     // Where a redirect might follow, fetch keeps a copy of all that it sends.
-    const response = await this.#fetch(url, { method: "POST", headers, body, redirect: "error", window: null });
+    const once = { redirect: "error", window: null } as const;
+    const response = await this.#fetch(url, { method: "POST", headers, body, ...once });
     const { file, error } = (await response.json().catch(() => ({}))) as Uploaded;
     if (file) return file.fileId;
     if (error) throw refusal(error.reason, error.message, error.field);

@@ -3,8 +3,11 @@
 import { refusal } from "./errors.js";
 
 const KEY = "@file";
+const ID = /^file_[0-9a-f]{64}$/;
 const [MAX_BYTES, CHUNK_BYTES] = [2 ** 30, 2 ** 20];
-const FIELDS = new Map(Object.entries({ [KEY]: "string", name: "string", media_type: "string", size: "number" }));
+const FIELDS = new Map(
+  Object.entries({ [KEY]: "string", name: "string", media_type: "string", size: "number" }),
+);
 const MEDIA_TYPES = new Map(
   Object.entries({
     csv: "text/csv",
@@ -47,13 +50,12 @@ export class File {
   /** For a path in Node, give `await fs.openAsBlob(path)`. `mediaType` goes by the name's ending. */
   constructor(data: Uint8Array | Blob, options: { name?: string; mediaType?: string } = {}) {
     if (!(data instanceof Uint8Array || data instanceof Blob))
-      throw new TypeError("a File takes a Uint8Array or a Blob: for text, use new TextEncoder().encode(text)");
+      throw new TypeError("a File takes a Uint8Array or a Blob: for text, use a TextEncoder");
     const own = data instanceof Blob ? (data as Blob & { name?: string }) : undefined;
     this.size = data instanceof Blob ? data.size : data.length;
     this.name = options.name ?? own?.name ?? "";
     this.mediaType = options.mediaType || own?.type || typeBy(this.name);
-    if (this.size > MAX_BYTES)
-      throw refusal("TOO_LARGE", `the file is over the limit of ${MAX_BYTES.toLocaleString("en")} bytes`, "data");
+    if (this.size > MAX_BYTES) throw refusal("TOO_LARGE", "the file is over the limit of 1 GiB", "data");
     if (!/^[^\p{Cc}\p{Cs}]{0,255}$/u.test(this.name))
       throw refusal("INVALID_FIELD", "must be one line of up to 255 characters", "name");
     if (!/^[\w.+-]{1,100}\/[\w.+-]{1,100}(;[ -~]{1,100})?$/.test(this.mediaType))
@@ -135,7 +137,7 @@ function revived(data: unknown, source: Source): unknown {
   if (Array.isArray(data)) return data.map((item) => revived(item, source));
   const entries = Object.entries(data);
   const { [KEY]: fileId, name = "", media_type, size = 0 } = data as Partial<ReturnType<File["toJSON"]>>;
-  if (entries.every(([key, item]) => typeof item === FIELDS.get(key)) && /^file_[0-9a-f]{64}$/.test(fileId ?? ""))
+  if (entries.every(([key, item]) => typeof item === FIELDS.get(key)) && ID.test(fileId ?? ""))
     return File.stored({ fileId: fileId!, name, mediaType: media_type || typeBy(name), size }, source);
   return Object.fromEntries(entries.map(([key, item]) => [key, revived(item, source)]));
 }

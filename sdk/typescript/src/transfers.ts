@@ -16,7 +16,7 @@ export async function upload(connection: Connection, file: File, temporary: bool
   file.fileId = await send(file.local);
 }
 
-/** The request that `build` gives, once the files in it are uploaded. They go with the runs that name them. */
+/** The request that `build` gives, once the files in it are uploaded. They go with their runs. */
 export function uploading<T>(connection: Connection, signal: AbortSignal | undefined, build: () => T) {
   return storing(build, (file) => upload(connection, file, true, signal));
 }

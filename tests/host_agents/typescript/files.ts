@@ -11,11 +11,13 @@ const AFile = z.unknown().pipe(z.instanceof(File));
 const shouts = served(
   agent(
     { name: "shouts", input: z.object({ source: AFile }), output: z.object({ loud: AFile }) },
-    async (_, { source }) => ({ loud: new File(bytes((await text(source)).toUpperCase()), { name: "loud.txt" }) }),
+    async (_, { source }) => ({ loud: new File(bytes((await text(source)).toUpperCase())) }),
   ),
 );
 
-const joins = define("joins", async (ctx) => new File(bytes((await Promise.all(ctx.files.map(text))).join("+"))));
+const joins = define("joins", async (ctx) => {
+  return new File(bytes((await Promise.all(ctx.files.map(text))).join("+")));
+});
 
 define("handles files", async (ctx) => {
   ctx.updateState({ draft: new File(bytes("draft")) });
@@ -33,7 +35,8 @@ define("handles files", async (ctx) => {
   );
   const joined = await ctx.spawn(joins, "", { files: [new File(bytes(draft)), ...louds] });
   await ctx.send(ctx.runId, "", { data: new File(bytes("own ")), topic: "own" });
-  const letter = (await text((await ctx.receive({ topic: "own" })).data)) + (await text(await ctx.ask("Which?")));
+  const { data } = await ctx.receive({ topic: "own" });
+  const letter = (await text(data)) + (await text(await ctx.ask("Which?")));
   if (!isOpen(ctx, "fixed")) throw new ValueError("not yet");
   return [joined.value, new File(bytes(letter)), (await large.read()).length];
 });

@@ -54,7 +54,8 @@ export function specOf(agent: string | Agent, input: unknown, options: Options):
 export function toChild(spec: ChildSpec) {
   checkNames(
     spec,
-    "agent prompt params files tools model outputSchema maxWallSeconds budget labels conversation idempotencyKey",
+    "agent prompt params files tools model outputSchema maxWallSeconds budget labels conversation " +
+      "idempotencyKey",
   );
   const { agent, prompt = "", params, outputSchema, tools = [], idempotencyKey } = spec;
   if (typeof agent === "function") throw new TypeError("give an agent's name, or what agent() returned");

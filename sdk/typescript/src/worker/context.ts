@@ -165,8 +165,8 @@ export class Context {
       results = found.map((each) => withValue(each, this.#outputs.get(each.runId)));
     }
     let next = 0;
-    return (children?.map((child) => (child.runId ? results[next++] : neverStarted(child.error, this.#source))) ??
-      results) as ChildResult<Out>[];
+    const find = ({ runId, error }: Child) => (runId ? results[next++] : neverStarted(error, this.#source));
+    return (children?.map(find) ?? results) as ChildResult<Out>[];
   }
 
   /** Sleeps until a recorded time, so a restart does not start the sleep again. */

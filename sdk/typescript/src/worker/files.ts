@@ -25,7 +25,8 @@ export class RunFiles {
   /** A file never changes, so code may read one outside a step. It then gets no outcome meanwhile. */
   readonly source: Source = (fileId) => {
     const chunks = this.#chunks(fileId);
-    const next = () => (scope.getStore()?.attempt ? chunks.next() : this.journal.alone(() => chunks.next()));
+    const take = () => chunks.next();
+    const next = () => (scope.getStore()?.attempt ? take() : this.journal.quiet.putOff(take));
     return { [Symbol.asyncIterator]: () => ({ next, return: () => chunks.return() }) };
   };
 
@@ -36,7 +37,7 @@ export class RunFiles {
 
   /** For what the code ends with. */
   storedAlone<T>(build: () => T): Promise<T> {
-    return storing(build, (file) => this.journal.alone(() => this.#keep(file)));
+    return storing(build, (file) => this.journal.quiet.putOff(() => this.#keep(file)));
   }
 
   /** For a call or a report, which the journal holds back until its files are stored. */
@@ -45,7 +46,7 @@ export class RunFiles {
     for (const file of files.map(identified)) {
       const fail = (error: unknown) =>
         this.journal.close(action({ case: "finish", value: { error: describe(error) } }));
-      void this.journal.alone(() => this.#keep(file).catch(fail));
+      void this.journal.quiet.putOff(() => this.#keep(file).catch(fail));
     }
     return files.length ? build() : built;
   }
@@ -113,7 +114,8 @@ export class RunFiles {
 /** A call is known by its files' ids, so it needs them at once. */
 function identified(file: File): File {
   if (file.fileId) return file;
-  if (file.local instanceof Blob) throw new TypeError("a File of a Blob needs I/O: return it from a step first");
+  if (file.local instanceof Blob)
+    throw new TypeError("a File of a Blob needs I/O: return it from a step first");
   file.fileId = `file_${sha256(file.local!)}`;
   return file;
 }

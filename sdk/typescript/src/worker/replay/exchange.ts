@@ -7,7 +7,7 @@
  */
 
 import { setMaxListeners } from "node:events";
-import { setImmediate as nextTurn, setTimeout as wait } from "node:timers/promises";
+import { setTimeout as wait } from "node:timers/promises";
 import { durationFromMs } from "@bufbuild/protobuf/wkt";
 import { refusal } from "../../errors.js";
 import type { Action, Outcome } from "../../gen/runtree/v1/action_pb.js";
@@ -19,6 +19,7 @@ import { Swapped } from "./history.js";
 import { Matcher } from "./matcher.js";
 import * as mismatches from "./mismatches.js";
 import { newMoment } from "./moments.js";
+import { Quiet } from "./quiet.js";
 
 // A step that takes longer is put on record, so that it shows, and is missed if it comes back changed.
 const UNRECORDED_MS = 50;
@@ -55,10 +56,7 @@ export abstract class Exchange {
   protected readonly drawnAnew = new Map<string, Call>(); // By label, draws that replay had no record of.
   #unrecorded?: Call; // A step that began alone, so that the log does not have its number.
   protected lastState?: Action;
-  protected stirred = false;
-  #waits = 0; // Of the code, for files.
-  #lastWait: Promise<unknown> = Promise.resolve();
-  #isPutOff = false;
+  readonly quiet = new Quiet(() => this.#quiet());
   protected stuck?: NodeJS.Timeout;
   protected returning = false;
   protected fetchesSecret = false; // Outside steps.
@@ -98,7 +96,7 @@ export abstract class Exchange {
   /** Code that turns out not to match must leave no trace, so replay holds its reports back. */
   report(report: Action): void {
     if (report.kind.case === "statePayload") this.lastState = action(report.kind);
-    if (this.replaying || ((this.held.size || this.#waits) && !report.during)) this.held.add(report);
+    if (this.replaying || ((this.held.size || this.quiet.waits) && !report.during)) this.held.add(report);
     else this.send(report);
   }
 
@@ -176,7 +174,7 @@ export abstract class Exchange {
     if (!signal) return call.outcome.promise;
     const cancel = () => {
       // If no outcome led to it, a timer did, which may have been set long before the call.
-      const isTimed = !this.stirred || isTimeout(signal.reason);
+      const isTimed = !this.quiet.isPending || isTimeout(signal.reason);
       this.#cancel(call, signal.reason, isTimed ? this.#beganAt : call.issuedAt);
     };
     setMaxListeners(0, signal); // A whole fan-out may share it.
@@ -312,27 +310,8 @@ export abstract class Exchange {
     else this.send(cancel);
   }
 
-  /**
-   * For I/O that is a part of the code's own work. The code is not quiet meanwhile, and such waits end in
-   * the order that they began, so replay sees the same however long they take.
-   */
-  async alone<T>(work: () => Promise<T>): Promise<T> {
-    this.#waits++;
-    this.stir();
-    const done = this.#lastWait.then(() => nextTurn()).then(work);
-    this.#lastWait = done.catch(() => {});
-    try {
-      return await done;
-    } finally {
-      this.#waits--;
-      newMoment();
-      this.stir();
-    }
-  }
-
   protected stir(): void {
-    if (!this.stirred || this.#isPutOff) setImmediate(() => this.#quiet());
-    [this.stirred, this.#isPutOff] = [true, false];
+    this.quiet.stir();
   }
 
   protected nextQuiet(): Promise<void> {
@@ -343,8 +322,6 @@ export abstract class Exchange {
   /** The code has done all that it can without another outcome. */
   #quiet(): void {
     clearTimeout(this.stuck);
-    this.stirred = this.#isPutOff = this.#waits > 0;
-    if (this.#isPutOff) return;
     if (this.closed.aborted || this.fetchesSecret) return;
     if (this.#passOnEnd()) return this.stir();
     const mayRelease = () => !this.returning && !(this.replaying && this.hasHistoryLeft);

@@ -91,7 +91,7 @@ export class CautiousExchange extends Exchange {
 
   #giveUp(): void {
     if (this.fetchesSecret || this.lacksSecret) return;
-    if (this.stirred || this.returning || this.#findWayOn() || this.#awaitsNewAnswer) return;
+    if (this.quiet.isPending || this.returning || this.#findWayOn() || this.#awaitsNewAnswer) return;
     const [[doomed], unplaced] = [this.doomed.values(), this.unplaced()];
     const redrawn = this.drawnAnew.get(this.history.firstUnmatched?.callLabel ?? "");
     if (redrawn) this.close(mismatches.redrawn(redrawn));
