@@ -61,7 +61,7 @@ class DiscreetExchange(CautiousExchange):
 
     async def _fetch(self, name: str) -> str | Wait:
         """No outcome is delivered meanwhile, so to the code it takes no time."""
-        with self._quiet.put_off(self._on_quiet):  # Contained, or gRPC's tasks would count as branches.
+        async with self._quiet.put_off(self._on_quiet):  # Contained, or gRPC's tasks would be branches.
             found, raised = await contain(lambda: self._host.find_secret(name, 0), is_async=True)
         if raised:
             raise raised

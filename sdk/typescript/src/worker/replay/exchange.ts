@@ -59,7 +59,6 @@ export abstract class Exchange {
   readonly quiet = new Quiet(() => this.#quiet());
   protected stuck?: NodeJS.Timeout;
   protected returning = false;
-  protected fetchesSecret = false; // Outside steps.
   #late?: NodeJS.Timeout;
   #waitsForLate = true;
   #endsBecause?: DOMException; // The code is told once it has no step of a `finally` block at work.
@@ -322,7 +321,7 @@ export abstract class Exchange {
   /** The code has done all that it can without another outcome. */
   #quiet(): void {
     clearTimeout(this.stuck);
-    if (this.closed.aborted || this.fetchesSecret) return;
+    if (this.closed.aborted) return;
     if (this.#passOnEnd()) return this.stir();
     const mayRelease = () => !this.returning && !(this.replaying && this.hasHistoryLeft);
     if (mayRelease()) this.release();

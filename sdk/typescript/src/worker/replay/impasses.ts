@@ -90,7 +90,7 @@ export class CautiousExchange extends Exchange {
   }
 
   #giveUp(): void {
-    if (this.fetchesSecret || this.lacksSecret) return;
+    if (this.lacksSecret) return;
     if (this.quiet.isPending || this.returning || this.#findWayOn() || this.#awaitsNewAnswer) return;
     const [[doomed], unplaced] = [this.doomed.values(), this.unplaced()];
     const redrawn = this.drawnAnew.get(this.history.firstUnmatched?.callLabel ?? "");

@@ -6,7 +6,7 @@ import { newMoment } from "./moments.js";
 /** Calls back once after each stir. */
 export class Quiet {
   isPending = false;
-  /** The code's waits for files. */
+  /** The code's waits for files and secrets. */
   waits = 0;
   #lastWait: Promise<unknown> = Promise.resolve();
   #isScheduled = false;

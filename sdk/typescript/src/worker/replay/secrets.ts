@@ -75,13 +75,7 @@ export class DiscreetExchange extends CautiousExchange {
   async #fetch(name: string): Promise<string | Wait> {
     // It never settles, so a retry loop cannot spin.
     if (this.closed.aborted) return new Promise<never>(() => {});
-    this.fetchesSecret = true;
-    try {
-      return await this.host.findSecret(name, 0, this.closed);
-    } finally {
-      this.fetchesSecret = false;
-      this.stir();
-    }
+    return this.quiet.putOff(() => this.host.findSecret(name, 0, this.closed));
   }
 
   #write(piece: Action, text: string): void {
