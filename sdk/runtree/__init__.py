@@ -3,7 +3,7 @@
 from runtree.agents.definitions import ToolContext
 from runtree.agents.lifespans import lifespan
 from runtree.agents.policies import step
-from runtree.agents.results import Result, Status
+from runtree.agents.results import Child, Result, Status
 from runtree.agents.specs import Spec
 from runtree.agents.talk import Message
 from runtree.client.client import Client, RunHandle
@@ -22,7 +22,7 @@ from runtree.errors import (
     Unavailable,
     WrongState,
 )
-from runtree.running.context import Child, Context
+from runtree.running.context import Context
 from runtree.running.decorators import agent, tool
 from runtree.v1.run_pb2 import Budget
 from runtree.values.files import File

@@ -118,6 +118,44 @@ async def test_nobody_reaches_anothers_file_by_its_id_or_through_a_run(as_):
         await as_["worker"].upload_file(named)
 
 
+async def test_a_runs_reader_reads_its_large_values_and_the_files_that_they_name(as_):
+    inner = File(os.urandom(9))
+    run = await as_["ann"].start("external", params={"inner": inner, "padding": "x" * 70_000})
+    blob = (await events_until(run, "spawned"))[0].spawned.spec.params_payload.blob
+    value = json.loads(await read(as_["board"].read_file(blob.file_id, run_id=run.run_id)))
+    assert (
+        await read(as_["board"].read_file(value["inner"]["@file"], run_id=run.run_id)) == await inner.read()
+    )
+
+
+async def test_a_file_that_is_damaged_never_arrives_whole(server, as_, web):
+    file = await as_["ann"].upload_file(File(os.urandom(3 * MIB)))
+    [(key,)] = sql(server.db, f"SELECT key FROM blobs WHERE id = '{file.file_id}'")
+    sql(server.db, f"UPDATE blob_parts SET data = substr(data, 2) WHERE name = '{key}.1'")
+    with pytest.raises(WrongState, match="missing or changed"):
+        await file.read()
+    with pytest.raises(httpx2.TransportError):
+        web.get(f"/v1/files/{file.file_id}")
+
+
+@pytest.mark.slow
+async def test_an_upload_and_a_download_go_on_through_a_kill(serve, sqlite):
+    class Interrupted(File):
+        async def stream(self):
+            async for chunk in super().stream():
+                yield chunk
+                if not kills and unfinished(server):
+                    kills.append(await asyncio.to_thread(server.restart))
+
+    server, data, kills, got = serve(sqlite), os.urandom(40 * MIB), [], b""
+    async with server.client() as client:
+        async for chunk in (await client.upload_file(Interrupted(data))).stream():
+            if not got:
+                kills.append(await asyncio.to_thread(server.restart))
+            got += chunk
+    assert (len(kills), got == data) == (2, True)
+
+
 async def test_a_worker_has_a_users_files_only_while_it_holds_their_run(as_):
     def line(who):
         hello = ServeAgentsRequest(agents=[{"name": "remote"}], capacity=1, protocol=PROTOCOL)

@@ -83,6 +83,15 @@ class Result(Generic[Out]):
         return cast(Out, self._shape.load("", "value"))  # On the wire, empty text is like no answer.
 
 
+@dataclass(frozen=True)
+class Child(Generic[Out]):
+    """A child in poll or detach mode. One that was refused has no `run_id`, and an `error`."""
+
+    run_id: str
+    deduplicated: bool = False
+    error: RuntreeError | None = None
+
+
 def to_result(proto: RunResult, shape: Shape | None = None) -> Result:
     result: Result = object.__new__(Result)  # A frozen class's own __init__ takes several times as long.
     vars(result).update(

@@ -4,19 +4,18 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Unpack, overload
 from uuid import UUID
 
 from runtree.agents import talk
 from runtree.agents.definitions import CodeAgent, In
 from runtree.agents.policies import Policy, Step, backoff, marks_of
-from runtree.agents.results import Out, Result, in_order, never_started, to_result
+from runtree.agents.results import Child, Out, Result, in_order, never_started, to_result
 from runtree.agents.specs import NO_PROMPT, Mode, Options, Spec, When, duration, poll_request, spawn_request
 from runtree.agents.talk import Message
-from runtree.errors import RuntreeError, from_proto, refusal
+from runtree.errors import from_proto, refusal
 from runtree.replay import draws, exceptions, old_digests
 from runtree.replay.arguments import Arguments, Transparent, code_of
 from runtree.replay.calls import QUESTION, Call, arguments_of
@@ -39,15 +38,6 @@ if TYPE_CHECKING:
     from pydantic import SecretStr
 
 ONCE = Policy()
-
-
-@dataclass(frozen=True)
-class Child(Generic[Out]):
-    """A child in poll or detach mode. One that was refused has no `run_id`, and an `error`."""
-
-    run_id: str
-    deduplicated: bool = False
-    error: RuntreeError | None = None
 
 
 class Context(Transparent):
