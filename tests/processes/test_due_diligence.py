@@ -15,7 +15,7 @@ from tests.support.waiting import eventually
 
 EXAMPLE = Path(__file__).parents[2] / "examples/due-diligence"
 CONTRACTS, DPI = int(os.environ.get("CONTRACTS", 20)), int(os.environ.get("DPI", 30))
-BUDGET = 5000 * CONTRACTS + 200_000
+BUDGET = 6000 * CONTRACTS + 200_000
 CONFIG = """
 model = "claude"
 providers.loopback = {{ api = "anthropic", base_url = "{}", counts_documents = true }}

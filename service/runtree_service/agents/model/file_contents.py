@@ -47,21 +47,24 @@ def shown(data: bytes, media_type: str, edge: int) -> Shown:
 
 
 def _pdf(data: bytes) -> bytes:
-    try:
-        reader = pypdf.PdfReader(io.BytesIO(data))
-        if reader.is_encrypted and not reader.decrypt(""):
-            raise Unreadable("is a PDF that needs a password: save a copy without one")
-        pages = list(reader.pages)
-        if not pages or any("/Contents" in page and page["/Contents"] is None for page in pages):
-            raise ValueError("it lacks pages")
-        if reader.is_encrypted:  # Any viewer opens this one without a password, but providers do not.
-            pypdf.PdfWriter(clone_from=reader).write(plain := io.BytesIO())
-            return plain.getvalue()
+    try:  # A reader is a cycle, which would keep the bytes until Python next collects.
+        with io.BytesIO(data) as stream, pypdf.PdfReader(stream) as reader:
+            if reader.is_encrypted and not reader.decrypt(""):
+                raise Unreadable("is a PDF that needs a password: save a copy without one")
+            if not reader.pages or any(_has_lost_its_contents(page) for page in reader.pages):
+                raise ValueError("it lacks pages")
+            if reader.is_encrypted:  # Any viewer opens this one without a password, but providers do not.
+                pypdf.PdfWriter(clone_from=reader).write(plain := io.BytesIO())
+                return plain.getvalue()
     except Unreadable:
         raise
     except Exception as error:  # So does pypdf.
         raise Unreadable(f"is a damaged PDF ({error!s:.200}): save or download it again") from None
     return data
+
+
+def _has_lost_its_contents(page: pypdf.PageObject) -> bool:
+    return "/Contents" in page and page["/Contents"] is None
 
 
 def _text(data: bytes, charset: str | None) -> str:
