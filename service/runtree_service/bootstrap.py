@@ -192,7 +192,9 @@ def _assemble(
     jobs = Jobs(store, projector, tasks)
     runners = {**catalog.runners, **dict.fromkeys(JOBS, jobs.run)}
     runners = {name: insider.around(each) if insider else each for name, each in runners.items()}
-    launcher = Launcher(runners, rules, past, readers, caps, permits, store, isolation, limits, finder)
+    launcher = Launcher(
+        runners, rules, past, readers, caps, permits, store, isolation, limits, finder, garbage
+    )
     dispatcher = Dispatcher(trees, store, rules, isolation, hints, tasks)
     parked, resting_count = ParkedTrees(clock), RestingCount(store.lease)
     streams: Counter[str] = Counter()  # Open ones, by tenant.

@@ -24,7 +24,10 @@ class GarbageCollector(Listener):
         self.expect(live.tree)
 
     def expect(self, tree: Tree) -> None:
-        self._bytes += tree.bytes
+        self.expect_bytes(tree.bytes)
+
+    def expect_bytes(self, size: int) -> None:
+        self._bytes += size
         if self._bytes >= COLLECT_BYTES:
             self._due.ring()
 

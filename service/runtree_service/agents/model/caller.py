@@ -182,6 +182,9 @@ class ModelCaller:
             if account.put_off:
                 return None
             raise
+        finally:
+            if files:  # An HTTP client's response is a cycle, and keeps the request as it was and as parsed.
+                self._execution.garbage.expect_bytes(3 * attachments.total_bytes(request.messages))
 
     def _write(self, text: str | None) -> None:
         execution = self._execution

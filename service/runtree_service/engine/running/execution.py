@@ -22,6 +22,7 @@ from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
 from runtree_service.engine.daily_caps import DailyCaps
+from runtree_service.engine.garbage import GarbageCollector
 from runtree_service.engine.limits import SharedLimits
 from runtree_service.engine.owning.live import LiveTree
 from runtree_service.engine.reading.past import PastRuns
@@ -66,6 +67,7 @@ class Execution:
         isolation: CrashIsolation,
         limits: SharedLimits,
         secrets: SecretFinder,
+        garbage: GarbageCollector,
     ) -> None:
         self.live = live
         self.run = run
@@ -75,6 +77,7 @@ class Execution:
         self.readers = readers
         self.limits = limits
         self.secrets = secrets
+        self.garbage = garbage
         self.scope = Scope(run.id)
         self.stopped = False
         self.on_wake: Callable[[], None] | None = None

@@ -14,6 +14,7 @@ from runtree_service.domain.questions import questions
 from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.tree.run import Run
 from runtree_service.engine.daily_caps import DailyCaps
+from runtree_service.engine.garbage import GarbageCollector
 from runtree_service.engine.limits import SharedLimits
 from runtree_service.engine.owning.live import IN_PROCESS, Listener, LiveTree
 from runtree_service.engine.reading.past import PastRuns
@@ -43,10 +44,11 @@ class Launcher(Listener):
         isolation: CrashIsolation,
         limits: SharedLimits,
         secrets: SecretFinder,
+        garbage: GarbageCollector,
     ) -> None:
         self._runners = runners
         self._rules = rules
-        self._for_each = (rules, past, readers, caps, permits, store, isolation, limits, secrets)
+        self._for_each = (rules, past, readers, caps, permits, store, isolation, limits, secrets, garbage)
         self._executions: dict[Run, Execution] = {}
 
     def adopted(self, live: LiveTree, crashed: bool) -> None:
