@@ -184,6 +184,23 @@ def test_an_unreadable_file_is_refused_with_its_cause(data, media_type, cause):
         shown(data, media_type, 100)
 
 
+def test_a_pdf_with_a_hole_in_its_middle_is_damaged():
+    whole = picture("PDF")
+    start = whole.rindex(b" 0 obj", 0, whole.index(b"/image Do")) - 1
+    holed = whole[:start] + bytes(20) + whole[start + 20 :]
+    assert shown(whole, "application/pdf", 100).content.data == whole
+    with pytest.raises(Unreadable, match="damaged PDF"):
+        shown(holed, "application/pdf", 100)
+
+
+async def test_a_simulated_model_reads_files_under_a_budget(tmp_path):
+    (tmp_path / "reader.md").write_text("---\ndescription: Reads.\n---\nRead.")
+    files = [File(picture(size=(900, 900)), name="a.png"), File(b"Rent is due.", name="a.txt")]
+    async with testing.simulate(agents=tmp_path, model=lambda request: request.prompt) as sim:
+        result = await sim.run("reader", files=files, budget=Budget(max_tokens=5000))
+    assert "Rent is due." in result.final_text and 1500 < result.usage.input_tokens < 2000
+
+
 def test_text_reads_the_same_however_it_was_saved():
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"):
         for line_end in ("\n", "\r\n", "\r"):
@@ -248,7 +265,6 @@ async def test_a_model_hands_its_files_to_children_without_reading_them(here, pr
     assert sorted(pdf for request in provider.requests for pdf in request.pdfs) == ["Deed", "Lease"]
 
 
-@pytest.mark.xfail(strict=True, reason="a fork does not yet tell children apart by their files")
 async def test_a_retry_gives_each_child_the_answer_about_its_own_file(here, provider):
     order = ["Lease", "Deed"]
 
