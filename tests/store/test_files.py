@@ -1,6 +1,7 @@
 """Files as values, in the server, embedded and in a Python worker."""
 
 import asyncio
+import json
 import os
 import time
 from contextlib import AsyncExitStack, suppress
@@ -12,7 +13,19 @@ import pytest
 from pydantic import BaseModel
 
 import runtree
-from runtree import File, InvalidRequest, NotFound, Spec, SyncClient, agent, step, testing, worker
+from runtree import (
+    File,
+    InvalidRequest,
+    NotFound,
+    Spec,
+    SyncClient,
+    ToolContext,
+    agent,
+    step,
+    testing,
+    tool,
+    worker,
+)
 from runtree.values import files
 from runtree_service.store.blobs.blobs import Upload
 from runtree_service.store.blobs.places import Table
@@ -299,3 +312,20 @@ def test_a_file_refuses_what_it_cannot_be(tmp_path):
         with pytest.raises(InvalidRequest, match=why):
             make()
     assert files.revived(other := {"@file": "notes.txt"}) is other
+
+
+async def test_a_models_tool_reads_its_runs_files_and_what_it_returns_is_stored(tmp_path):
+    (tmp_path / "clerk.md").write_text("---\ntools: unpack\nreads_files: false\n---\nWork.")
+
+    @tool
+    def unpack(context: ToolContext) -> list[File]:
+        """Unpacks the run's files."""
+        return [File(file.read_sync().upper(), name="out.txt") for file in context.files]
+
+    def model(request):
+        return request.results[0] if request.results else testing.ToolCall("unpack", {})
+
+    async with testing.simulate(unpack, agents=tmp_path, model=model) as sim:
+        result = await sim.run("clerk", files=[File(b"packed", name="in.zip")])
+        [told] = json.loads(result.final_text)
+        assert [chunk async for chunk in sim.read_file(told["@file"], run_id=result.run_id)] == [b"PACKED"]

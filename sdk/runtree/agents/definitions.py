@@ -1,7 +1,7 @@
 """Agents and tools that are written as functions."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic
@@ -11,6 +11,7 @@ from typing_extensions import TypeVar
 from runtree.agents.policies import Policy
 from runtree.agents.results import Out
 from runtree.errors import refusal
+from runtree.values.files import File
 from runtree.values.secrets import hidden
 from runtree.values.shapes import RETURN, Shape
 
@@ -72,10 +73,11 @@ class ToolContext:
     labels: Mapping[str, str]
     key: str
     # These are no fields, so that a tool which returns or logs its context shows nothing of them.
-    __slots__ = ("__dict__", "deps", "get_secret")
+    __slots__ = ("__dict__", "deps", "files", "get_secret")
     if TYPE_CHECKING:
         deps: Any = None
         get_secret: GetSecret | None = None
+        files: Sequence[File] = ()
 
     def __init__(
         self,
@@ -86,9 +88,11 @@ class ToolContext:
         key: str,
         deps: Any = None,
         get_secret: GetSecret | None = None,
+        files: Sequence[File] = (),
     ) -> None:
         vars(self).update(run_id=run_id, tenant=tenant, user=user, labels=labels, key=key)
         object.__setattr__(self, "deps", deps)
+        object.__setattr__(self, "files", files)
         object.__setattr__(self, "get_secret", get_secret)
 
     async def secret(self, name: str) -> "SecretStr":

@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 from typing import Protocol
-from weakref import WeakMethod
 
 from runtree.errors import LimitExceeded, RuntreeError, Unavailable
 from runtree.replay import exceptions
@@ -22,7 +21,7 @@ PASSING = (Unavailable, LimitExceeded)
 RETRY_SECONDS = 1.0
 
 # Goes around a wait outside steps. It is weak, so that a run's code is freed as soon as it ends.
-Reading = WeakMethod[Callable[[], AbstractAsyncContextManager[None]]]
+Reading = Callable[[], Callable[[], AbstractAsyncContextManager[None]] | None]
 
 
 class Shelf(Protocol):

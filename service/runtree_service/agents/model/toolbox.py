@@ -17,10 +17,11 @@ from runtree.agents.policies import AttemptTimeout, backoff
 from runtree.errors import RuntreeError, Unavailable
 from runtree.errors.masking import masked
 from runtree.errors.secrets import known_secrets
-from runtree.replay import exceptions
+from runtree.replay import exceptions, files
 from runtree.v1.event_pb2 import ToolCall, ToolFinished
 from runtree.v1.file_pb2 import File
 from runtree.values import from_payload, to_payload
+from runtree.values.files import File as Stored
 from runtree_service import schemas
 from runtree_service.agents import secrets
 from runtree_service.agents.model import attachments, delegation, images
@@ -38,6 +39,7 @@ from runtree_service.domain.rules.rules import ASK_TOOL, MESSAGE_TOOL, SPAWN_TOO
 from runtree_service.domain.talk import transcript
 from runtree_service.domain.talk.transcript import UNKNOWN_OUTCOME
 from runtree_service.engine.running.execution import Execution
+from runtree_service.engine.values import through_outages
 from runtree_service.settings import Settings
 
 UPDATE_STATE = ToolDefinition(
@@ -66,9 +68,9 @@ class Toolbox:
         self._taken_names = taken
         self._define()
 
-    def offer_files(self, files: Sequence[File]) -> None:
+    def offer_files(self, offered: Sequence[File]) -> None:
         """Lets the model hand these to its children."""
-        self.delegation.files = {attachments.short_id(file): file for file in files}
+        self.delegation.files = {attachments.short_id(file): file for file in offered}
         self._define()
 
     def _define(self) -> None:
@@ -172,7 +174,7 @@ class Toolbox:
                 execution.decide(transcript.add, tool_started=call)
                 await execution.cleared()
                 value, raised = await tool.policy.attempt(
-                    lambda: tool.call(deepcopy(arguments), self._context(call, permit)), is_async=True
+                    partial(self._call, tool, call, arguments, permit), is_async=True
                 )
             if raised is None:
                 return cast(Output, value)
@@ -188,11 +190,22 @@ class Toolbox:
             )
             execution.decide(retries.back_off, call.id, failed, after, execution.rules)
 
+    async def _call(self, tool: Tool, call: ToolCall, arguments: dict[str, Any], permit: Permit) -> Output:
+        """It can read its user's files, and those that it returns are stored."""
+        shelf = self._execution.files
+        with files.tray_for(shelf, lambda: None) as tray:
+            output = await tool.call(deepcopy(arguments), self._context(call, permit))
+        for file in tray.files.values():
+            if file.is_local:
+                await through_outages(partial(shelf.keep, file))
+        return output
+
     def _context(self, call: ToolCall, permit: Permit) -> ToolContext:
         run = self._execution.run
         key = call.key or f"{run.id}/{call.id}"
         terms, get_secret = run.terms, partial(secrets.get, self._execution, permit=permit)
-        return ToolContext(run.id, terms.tenant, terms.user, dict(terms.spec.labels), key, None, get_secret)
+        labels, given = dict(terms.spec.labels), [*map(Stored.from_proto, terms.spec.files)]
+        return ToolContext(run.id, terms.tenant, terms.user, labels, key, None, get_secret, given)
 
     def _arguments(self, call: ToolCall) -> dict[str, Any]:
         """A model can name any tool, whatever it was offered, so the grant is checked here."""

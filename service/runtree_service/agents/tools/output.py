@@ -6,6 +6,8 @@ from typing import Any
 
 import pydantic_core
 
+from runtree.values.files import File
+
 IMAGE_FILE = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP", re.DOTALL)
 
 
@@ -38,6 +40,8 @@ def _with_marks(value: Any, images: list[bytes]) -> Any:
         return {key: _with_marks(item, images) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_with_marks(item, images) for item in value]
+    if isinstance(value, File):
+        return value.to_json()
     data = getattr(value, "data", value)  # Where pydantic-ai's BinaryContent and MCP's Image hold it.
     return (
         marked(bytes(data), images)

@@ -93,7 +93,7 @@ def from_function(
     ]
 
     async def call(arguments: dict[str, Any], context: ToolContext) -> Output:
-        with_deps = replace(context, deps=deps, get_secret=context.get_secret)
+        with_deps = replace(context, deps=deps, get_secret=context.get_secret, files=context.files)
         arguments = arguments | dict.fromkeys(hidden, with_deps)
         value, raised = await contain(lambda: validated(**arguments), inspect.iscoroutinefunction(function))
         if raised is not None:
