@@ -17,6 +17,7 @@ from runtree_service.agents.folder import Folder
 from runtree_service.agents.grants import grant
 from runtree_service.agents.markdown import Definition, ModelAgent
 from runtree_service.agents.model_book import ModelBook
+from runtree_service.agents.projects.skills import Skills
 from runtree_service.agents.tenants import read_tenants
 from runtree_service.agents.tools.tool import Tool
 from runtree_service.domain.rules.rules import ASK_TOOL, Profile, Rules
@@ -42,6 +43,7 @@ class Catalog:
     runners: Mapping[str, Runner]
     warnings: list[str]
     model_runtime: "ModelRuntime"
+    skills: Skills
 
 
 class ModelRuntime:
@@ -73,6 +75,12 @@ def build_catalog(folder: Folder, tools: Mapping[str, Tool], settings: Settings)
         except RuntreeError as error:
             raise SetupError(error.message) from None
     _check_limits(folder, tools, settings)
+    if "Bash" not in tools:
+        warnings += [
+            f"{skill.source}: its commands run only in the sandbox: set `workspace` and `sandbox = true`"
+            for skill in folder.skills.offered()
+            if skill.has_commands
+        ]
     runtime = ModelRuntime(settings, models, tools)
     sources = {"external": "the built-in agents", "general": "the built-in agents"}
     for source, agent in folder.agents:
@@ -85,13 +93,14 @@ def build_catalog(folder: Folder, tools: Mapping[str, Tool], settings: Settings)
             profiles[agent.name], runners[agent.name] = code_profile(agent, source), partial(run_code, agent)
             continue
         notes: list[str] = []
-        profiles[agent.name] = _model_profile(agent, source, models, [*tools, ASK_TOOL], sources, notes)
-        runners[agent.name] = partial(runtime.run, agent)
+        equipped = folder.skills.equip(agent, notes) if source else agent
+        profiles[agent.name] = _model_profile(equipped, source, models, [*tools, ASK_TOOL], sources, notes)
+        runners[agent.name] = partial(runtime.run, equipped)
         warnings += [f"{source}: {note}" for note in notes if source]
         runtime.wanted |= bool(source)
     rules = Rules(settings, profiles, models, frozenset({*tools, ASK_TOOL}), settings.spawn_policy.to_proto())
     rules.tenants = read_tenants(settings, profiles, [*tools, ASK_TOOL])
-    return Catalog(rules, runners, warnings, runtime)
+    return Catalog(rules, runners, warnings, runtime, folder.skills)
 
 
 def _check_limits(folder: Folder, tools: Mapping[str, Tool], settings: Settings) -> None:

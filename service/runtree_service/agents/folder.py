@@ -1,9 +1,8 @@
-"""Finds the agents and tools in a folder."""
+"""Finds the agents, tools and skills in a folder."""
 
 import inspect
-import os
 import traceback
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,16 +15,17 @@ from runtree.agents.policies import marks_of
 from runtree.errors import SetupError
 from runtree_service.agents.importer import Importer
 from runtree_service.agents.markdown import ModelAgent, read_agent
-
-FOREIGN_FOLDERS = (".", "node_modules", "__pycache__")
-SKIPPED_FOLDERS = ("_", *FOREIGN_FOLDERS)
-SKIPPED_MODULES = ("_", "test_", "conftest.py")
+from runtree_service.agents.projects.homes import Home
+from runtree_service.agents.projects.layout import Layout
+from runtree_service.agents.projects.skills import Skills, read_skill
 
 
 @dataclass
 class Folder:
     agents: list[tuple[str, CodeAgent | ModelAgent]] = field(default_factory=list)  # Each with its file.
     tools: list[tuple[str, FunctionTool]] = field(default_factory=list)
+    skills: Skills = field(default_factory=Skills)
+    homes: list[Home] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     step_limits: dict[str, str] = field(default_factory=dict)  # Each with a step that names it.
     lifespans: list[Lifespan] = field(default_factory=list)
@@ -50,25 +50,27 @@ class Folder:
 
 def read_folder(root: Path | None) -> Folder:
     """Raises one SetupError that names every broken file."""
-    folder, errors = Folder(), []
+    folder = Folder()
     if root is None:
         return folder
     if not root.is_dir():
         raise SetupError(f"the agents folder {root} does not exist")
-    real, paths = root.resolve(), list(_files(root, SKIPPED_FOLDERS, set()))
-    importable = [*_files(root, FOREIGN_FOLDERS, set()), *paths]
-    importer = Importer.of(real, [real / p.relative_to(root) for p in importable if p.suffix == ".py"])
-    for path in paths:
+    layout = Layout(root)
+    folder.homes, folder.warnings, errors = layout.homes, layout.warnings, layout.errors
+    modules = [root.resolve() / path.relative_to(root) for path in layout.importable]
+    importer = Importer.of(root.resolve(), modules) if modules else None
+    for path, kind, home in layout.entries:
         try:
-            if path.suffix == ".py" and not path.name.startswith(SKIPPED_MODULES):
+            if kind == "module" and importer:
                 _collect(_import(importer, path, root), str(path), folder)
-            elif path.suffix.lower() == ".md" and path.stem.lower() != "readme":
-                if agent := read_agent(path, folder.warnings.append):
-                    folder.agents.append((str(path), agent))
-                else:
-                    folder.warnings.append(
-                        f"{path}: does not start with front matter (---), so it is skipped"
-                    )
+            elif kind in ("skill", "command"):
+                folder.skills.add(
+                    read_skill(path, kind, home, folder.warnings.append), folder.warnings.append
+                )
+            elif agent := read_agent(path, folder.warnings.append):
+                folder.agents.append((str(path), home.adopt(agent) if home else agent))
+            else:
+                folder.warnings.append(f"{path}: does not start with front matter (---), so it is skipped")
         except (SetupError, OSError) as error:
             errors.append(str(error))
             if isinstance(error.__cause__, KeyboardInterrupt):
@@ -81,21 +83,7 @@ def read_folder(root: Path | None) -> Folder:
 
 def source_files(root: Path) -> list[Path]:
     """All that an edit could change the folder's agents through."""
-    return [path for path in _files(root, FOREIGN_FOLDERS, set()) if path.suffix.lower() in (".py", ".md")]
-
-
-def _files(folder: Path, skipped: tuple[str, ...], seen: set[Path]) -> Iterator[Path]:
-    """Follows links, since people link their collections in, and gives each file once."""
-    seen.add(folder.resolve())
-    for path in sorted(folder.iterdir()):
-        real = Path(os.path.realpath(path))
-        if path.name.startswith(".") or real in seen:
-            continue
-        if not path.is_dir():
-            seen.add(real)
-            yield path
-        elif not (path.name.startswith(skipped) or (path / "pyvenv.cfg").exists()):
-            yield from _files(path, skipped, seen)
+    return Layout(root).sources()
 
 
 def _collect(module: ModuleType, source: str, folder: Folder) -> None:

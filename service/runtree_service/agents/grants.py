@@ -126,6 +126,8 @@ def _restricted(name: str, tools: Sequence[str]) -> list[str]:
 def _hint(tool: str) -> str:
     if tool in ("Read", "Glob", "Grep"):
         return ": set `workspace`"
+    if tool == "Skill":
+        return ": the agents folder has no skill that a model may load"
     if tool.split("(")[0] in ("Task", "Agent", *SPAWN_TOOLS):
         return ": list agents under `spawnable`"
     return ": name each tool" if "*" in tool.split("(")[0] else ""

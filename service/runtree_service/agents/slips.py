@@ -19,7 +19,7 @@ UNENFORCED = {
     *("allowedtools", "readonly", "disabled", "disablemodelinvocation"),
 }
 # More of other tools' keys, which only look like ours.
-FOREIGN = {*UNENFORCED, "mode", "modes"}
+FOREIGN = {*UNENFORCED, "mode", "modes", "skill"}
 LOOSE_KEY = re.compile(r"""^([ \t]*)["']?([A-Za-z_-]+)["']?[ \t]*[:=\N{FULLWIDTH COLON}]""", re.MULTILINE)
 
 

@@ -201,6 +201,8 @@ async def check(
             *(f"{fact}: {value}" for fact, value in facts.items() if value),
         ]
         print(printable("\n    ".join(lines)))
+    for skill in () if replay else catalog.skills.offered():
+        print(printable(f"skill {skill.name}\n    {skill.description}"))
     for warning in catalog.warnings:
         warn(warning)
     if strict and catalog.warnings:

@@ -47,7 +47,7 @@ class Settings(BaseSettings, Limits, Capacity):
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_nested_delimiter="__", extra="forbid")
 
     agents: Path | None = None
-    """The folder of agents and tools: `*.py` and `*.md`, nested or not."""
+    """The folder of agents and tools: `*.py` and `*.md`, nested or not, or a Claude Code project."""
     db: str = "sqlite:///runtree.db"
     """`sqlite:///PATH` or a `postgresql://` URL, with any libpq options."""
     blobs: str = ""

@@ -119,15 +119,19 @@ class ModelTable(Tuning):
 
 class McpTable(Table):
     command: str | None = None
-    """The program to start, for a server on stdio."""
+    """The program to start, for a server on stdio. With neither this nor `url`, `.mcp.json` says which."""
     args: list[str] = []
     """Its arguments."""
+    cwd: str | None = None
+    """The folder that it starts in. Unset is the working directory, or that of its `.mcp.json`."""
     env: dict[str, str] = {}
     """Its variables. `$NAME` stands for one of the server's own."""
     url: str | None = Field(default=None, pattern=r"^https?://")
     """The address of a server on HTTP."""
     headers: dict[str, str] = {}
     """Its request headers. `$NAME` works here too, and `${secret:NAME}` gives each user their own session."""
+    variables: list[str] = []
+    """The variables that its entry in a [`.mcp.json`](../guides/claude-code.md#mcp-servers) may read."""
     max_sessions: int = Field(default=256, ge=1)
     """With a secret in its headers, how many users' idle sessions a replica keeps open."""
     timeout_seconds: float = Field(default=600, gt=0, le=1e9)
@@ -143,7 +147,9 @@ class McpTable(Table):
 
     @model_validator(mode="after")
     def _one_transport(self) -> Self:
-        if bool(self.command) == bool(self.url):
+        if (self.command and self.url) or (
+            "args" in self.model_fields_set and not (self.command or self.url)
+        ):
             raise ValueError("give either command or url")
         return self
 
@@ -154,7 +160,7 @@ class McpTable(Table):
 
     @model_validator(mode="after")
     def _secrets_in_headers(self) -> Self:
-        rest = [SECRET.sub("", text) if self.url else text for text in self.headers.values()]
+        rest = [text if self.command else SECRET.sub("", text) for text in self.headers.values()]
         if any("${secret" in text for text in (*rest, *self.args, *self.env.values(), self.url or "")):
             raise ValueError("a secret is written ${secret:NAME}, and works only in the headers for a url")
         return self

@@ -102,10 +102,15 @@ class Connection:
         table = self._table
         if table.command:
             env = _expanded(table.env)
-            if not shutil.which(table.command, path=env.get("PATH")):
+            program = (
+                os.path.join(table.cwd or "", table.command) if os.sep in table.command else table.command
+            )
+            if not shutil.which(program, path=env.get("PATH")):
                 raise ToolError(f"there is no program {table.command!r}")
             args = ["-I", "-S", tether.__file__, table.command, *table.args]
-            return stdio_client(mcp.StdioServerParameters(command=sys.executable, args=args, env=env))
+            return stdio_client(
+                mcp.StdioServerParameters(command=sys.executable, args=args, env=env, cwd=table.cwd)
+            )
         http = httpx2.AsyncClient(
             headers={name: self._header(name, text) for name, text in table.headers.items()},
             timeout=httpx2.Timeout(30, read=None),
@@ -160,6 +165,7 @@ def masked(text: str, table: McpTable) -> str:
         for values in (table.env, table.headers)
     )
     given = [value.split()[-1] for value in headers.values() if value.strip()]  # Without "Bearer".
+    given += [os.environ.get(name, "") for name in table.variables]
     secrets = [value for value in given if len(value) >= masking.MIN_SECRET_CHARS]
     return masking.masked(masking.without([*secrets, *masking.secrets_among(env)], text))
 

@@ -7,7 +7,9 @@ from pydantic import PydanticUserError
 
 from runtree.errors import SetupError
 from runtree_service.agents.folder import Folder
+from runtree_service.agents.projects import servers
 from runtree_service.agents.tools.files import file_tools
+from runtree_service.agents.tools.skill import skill_tool
 from runtree_service.agents.tools.tool import Tool, from_function
 from runtree_service.domain.rules.rules import SPAWN_TOOLS
 from runtree_service.settings import Settings
@@ -21,6 +23,8 @@ async def open_tools(folder: Folder, settings: Settings, stack: AsyncExitStack) 
             raise SetupError(f"the workspace {settings.workspace} is not a folder")
         readers = file_tools(settings.workspace, settings.workspace_allow, settings.own_files())
         found += [("workspace", tool) for tool in readers]
+    if folder.skills.offered():
+        found.append(("the skills", skill_tool(folder.skills, settings)))
     for source, declared in folder.tools:
         try:
             tool = from_function(declared.function, declared.safe_to_repeat, deps=declared.deps)
@@ -38,7 +42,7 @@ async def open_tools(folder: Folder, settings: Settings, stack: AsyncExitStack) 
         except (TypeError, NameError, PydanticUserError) as error:
             line = declared.function.__code__.co_firstlineno
             raise SetupError(f"{source}:{line}: {str(error).splitlines()[0]}") from None
-    for name, table in settings.mcp.items():
+    for name, table in servers.tables(folder.homes, settings, folder.warnings.append).items():
         from runtree_service.agents.tools import mcp, mcp_users  # Slow to import.
 
         opening = (mcp_users.tools_of_users if table.secrets else mcp.mcp_tools)(name, table)
