@@ -83,7 +83,7 @@ async def test_a_live_run_keeps_what_it_loaded_when_its_skill_is_edited_or_remov
         shutil.rmtree(root / ".claude/skills")
     async with serve(root) as app:
         await app.answer(question.question_id)
-        assert "at most $50" in answers(await app.handle(run.id).result())[0]
+        assert "at most $50" in answers(await app.handle(run.run_id).result())[0]
         [now] = await told(app, "asker", skill("refunds"))
         assert now.endswith("there is no skill 'refunds'" if is_removed else "Refund nothing.")
 

@@ -122,7 +122,7 @@ async def test_what_is_not_supported_is_named_and_gives_no_rights(tmp_path):
         ".claude/agents/a.md": "---\npermissionMode: bypassPermissions\nskills: s, deploy, gone\n---",
         ".claude/agents/a.py": NEVER_IMPORTED,
         ".claude/skills/s/SKILL.md": "---\nallowed-tools: Read Bash(git:*)\ncontext: fork\n---\n!`date`",
-        ".claude/skills/deploy/SKILL.md": "---\ndisable-model-invocation: Yes\n---",
+        ".claude/skills/deploy/SKILL.md": "---\ndisable-model-invocation: Yes\n---\nShip.",
         ".mcp.json": {
             "mcpServers": {
                 "My Notes": {"command": "no-such-program", "args": ["-y"], "env": {"A": "${B:-c}"}},

@@ -20,7 +20,7 @@ TAGGED = re.compile(r"<(\w+)>.*?</\1>", re.DOTALL)
 # In a description, these start a line of sample dialogue.
 SPEAKERS = {"user", "assistant", "context", "commentary", "example", "examples", "http", "https"}
 # And these a sentence, though in lower case they are keys.
-WORDS = {"Context", "Effort", "Temperature", "Skills"}
+WORDS = {"Agent", "Arguments", "Context", "Effort", "Skills", "Temperature"}
 
 
 class Document(NamedTuple):
@@ -70,7 +70,7 @@ def _keys(lines: list[str], known: Mapping[str, str]) -> dict[int, re.Match[str]
     description = None  # Its line, until a key that we know ends it.
     for number, (line, bare) in enumerate(zip(lines, untagged.split("\n"), strict=True)):
         match = KEY.fullmatch(line)
-        if description is not None and (not KEY.fullmatch(bare) or _is_sentence(match)):
+        if description is not None and (not KEY.fullmatch(bare) or _is_sentence(match, known)):
             match = None
         if match and plain(match[1]) in known:
             keys[number] = match
@@ -83,8 +83,8 @@ def _keys(lines: list[str], known: Mapping[str, str]) -> dict[int, re.Match[str]
     return keys
 
 
-def _is_sentence(match: re.Match[str] | None) -> bool:
-    return match is not None and match[1] in WORDS and len(match[2].split()) > 1
+def _is_sentence(match: re.Match[str] | None, known: Mapping[str, str]) -> bool:
+    return match is not None and match[1] in WORDS and plain(match[1]) in known and len(match[2].split()) > 1
 
 
 def value_of(name: str, source: str, where: str) -> Any:
@@ -94,7 +94,7 @@ def value_of(name: str, source: str, where: str) -> Any:
     try:
         value = yaml_values.read(source, as_typed=name in ("name", "description"))
     except ValueError as error:
-        if name == "description":
+        if name in ("description", "skills"):
             return _free_text(source)
         if name.endswith(("tools", "approval")) and "\n" not in text and not text.startswith(("[", "'", '"')):
             return text  # Such as `*`, or Bash(git log: *).

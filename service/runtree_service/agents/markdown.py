@@ -108,7 +108,7 @@ def read_agent(path: Path, warn: Callable[[str], None]) -> ModelAgent | None:
         name = _field(key)
         if not name and (intended := slips.intended(key, FIELDS, given)):
             raise SetupError(f"{path}:{line}: the key {key!r} is unknown: did you mean `{intended}`?")
-        if name == "description" or (not name and source.partition("\n")[0].strip()):
+        if name == "description" or (name in (None, "skills") and source.partition("\n")[0].strip()):
             _check_text(source, key, f"{path}:{line}", warn)
         if not name:
             outcome = ": what it restricts is not enforced" if plain(key) in slips.UNENFORCED else ""

@@ -39,10 +39,10 @@ class Layout:
         self.warnings: list[str] = []
         self.errors: list[str] = []
         self._seen: set[Path] = set()
-        if _is_home(root):
-            self._add_home(root)
-        else:
-            self._add_root(root)
+        try:
+            (self._add_home if _is_home(root) else self._add_root)(root)
+        except OSError as error:
+            self.errors.append(str(error))
 
     def sources(self) -> list[Path]:
         own = [file for home in self.homes for file in (*home.files, home.root / ".mcp.json")]
@@ -55,8 +55,8 @@ class Layout:
             return self._add_plain(root, imports=True)
         claude = root / ".claude"
         has_agents = (claude / "agents").is_dir()
-        own = None if _skill_file(root) else _own_agent(root, is_plugin, only_top=has_agents)
-        if own or ((root / ".claude-plugin/marketplace.json").exists() and not is_plugin):
+        is_plain = not _skill_file(root) and _has_own_agents(root, is_plugin, only_top=has_agents)
+        if is_plain or ((root / ".claude-plugin/marketplace.json").exists() and not is_plugin):
             if has_agents or (claude / "skills").is_dir():
                 self.warnings.append(
                     f"{claude}: is not read, as {root} has agents of its own: to use it, name it as `agents`"
@@ -179,13 +179,14 @@ def _is_bare_plugin(root: Path) -> bool:
     return bool(has_skills or has_both or (root / "hooks/hooks.json").exists())
 
 
-def _own_agent(root: Path, is_plugin: bool, only_top: bool) -> Path | None:
-    """What shows that `root` is a plain folder of agents."""
+def _has_own_agents(root: Path, is_plugin: bool, only_top: bool) -> bool:
     passed_over = ("docs", *PARTS * is_plugin)
-    for path in sorted(root.iterdir()) if only_top else _files(root, SKIPPED_FOLDERS, set()):
-        if _uses_runtree(path) or (path.relative_to(root).parts[0] not in passed_over and _is_agent(path)):
-            return path
-    return None
+    with suppress(PermissionError):  # A folder of agents has no such part, but a repository may.
+        for path in sorted(root.iterdir()) if only_top else _files(root, SKIPPED_FOLDERS, set()):
+            is_candidate = path.relative_to(root).parts[0] not in passed_over
+            if _uses_runtree(path) or (is_candidate and _is_agent(path)):
+                return True
+    return False
 
 
 def _uses_runtree(path: Path) -> bool:

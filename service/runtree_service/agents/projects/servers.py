@@ -111,7 +111,8 @@ def _declared(home: Home) -> Iterator[Declared]:
         if isinstance(entry, dict):
             sources.setdefault(home.root / MANIFEST, {}).update(entry)
         else:
-            sources[file] = read_json(file := home.path_of("mcpServers", entry))
+            file = home.path_of("mcpServers", entry)
+            sources[file] = read_json(file)
     for file, content in sources.items():
         servers = content.get("mcpServers", content)
         if not isinstance(servers, dict):

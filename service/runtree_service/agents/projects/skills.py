@@ -21,7 +21,7 @@ TEXTS = ("description", "when_to_use", "argument-hint")
 UNSUPPORTED = ("allowed-tools", "disallowed-tools", "hooks", "context", "agent", "model", "effort", "paths")
 FIELDS = {plain(key): key for key in ("name", "arguments", GUARD, *TEXTS, *UNSUPPORTED)}
 COMMAND = re.compile(r"(?<!\S)!`([^`\n]+)`|^[ \t]*```!\s*\n((?s:.*?))\n[ \t]*```", re.MULTILINE)
-PLACEHOLDER = re.compile(r"\$ARGUMENTS\[(\d{1,4})\]|\$(\d{1,4})\b(?![.,]\d)|\$(\w+)|\$\{(\w+)\}")
+PLACEHOLDER = re.compile(r"\$ARGUMENTS\[(\d{1,4})\]|\$(\d{1,4})\b(?![.,]\d)|\$([A-Za-z_]\w*)|\$\{(\w+)\}")
 
 
 @dataclass(frozen=True)
@@ -135,6 +135,8 @@ def read_skill(path: Path, kind: str, home: Home | None, warn: Callable[[str], N
             f"{path}:{given[ignored[0]][0]}: not supported in a skill, and ignored: {', '.join(ignored)}. "
             "A skill has the model, tools and approvals of the agent that loads it"
         )
+    if not body:
+        warn(f"{path}:1: has no instructions")
     names = _names(path, folder, home, _text(path, given, "name"))
     return Skill(
         name=names[0],
