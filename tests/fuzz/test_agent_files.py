@@ -31,6 +31,8 @@ USUAL = {
     "effort": "high",
     "temperature": 1,
     "stateful": True,
+    "skills": ["refunds"],
+    "reads_files": True,
     "closing_turn": False,
     "max_iterations": 3,
     "max_wall_seconds": 9,
