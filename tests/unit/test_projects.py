@@ -58,6 +58,19 @@ def test_a_manifest_may_name_other_places(tmp_path):
     assert found(tmp_path) == (["b"], ["kit:s", "kit:m", "kit:c"])
 
 
+def test_a_manifests_entry_that_is_no_path_is_named_and_the_rest_loads(tmp_path):
+    manifest = {"name": "kit", "agents": "./empty", "commands": {"about": {"content": "Explain."}}}
+    write(tmp_path, {MANIFEST: manifest, "commands/c.md": "Do."})
+    assert found(tmp_path) == ([], ["kit:c"])
+    agents, commands = read_folder(tmp_path).warnings
+    assert 'plugin.json:3: agents: "./empty" is ignored' in agents
+    assert 'plugin.json:4: commands: {"about"' in commands
+
+
+def test_the_scripts_that_a_folder_of_skills_shares_are_not_imported(tmp_path):
+    assert found(write(tmp_path, {"s/SKILL.md": SKILL, "common/paths.py": NEVER_IMPORTED})) == ([], ["s"])
+
+
 def test_the_plugins_of_a_marketplace_load_together_and_a_shared_name_needs_its_plugin(tmp_path):
     write(tmp_path, {".claude-plugin/marketplace.json": {}, "build.py": NEVER_IMPORTED})
     for name in "ab":
@@ -164,10 +177,9 @@ async def test_what_is_not_supported_is_named_and_gives_no_rights(tmp_path):
         (".mcp.json", '{\n"mcpServers": []}', "2: mcpServers must be"),
         (".mcp.json", "[" * 100_000, "1: is nested too deeply"),
         (MANIFEST, "[]", "1: must be a JSON object"),
-        (MANIFEST, {"name": "kit", "agents": "../"}, '3: agents: "../" is no path in the plugin'),
-        (MANIFEST, {"commands": [{"file": "c.md"}]}, "2: commands: "),
+        (MANIFEST, {"name": "kit", "agents": "../"}, '3: agents: "../" is outside the plugin'),
     ],
-    ids=range(13),
+    ids=range(12),
 )
 async def test_a_broken_file_is_named_with_its_line(tmp_path, name, content, error):
     with pytest.raises(SetupError, match=f"{name}:{error}"):

@@ -69,12 +69,17 @@ class Home:
         value = self.manifest.get(key) or []
         return value if isinstance(value, list) else [value]
 
-    def path_of(self, key: str, entry: object) -> Path:
-        path = self.root / str(entry).removeprefix("${CLAUDE_PLUGIN_ROOT}/")
-        if not (isinstance(entry, str) and os.path.exists(path) and self.holds(path)):
-            where = line_of(self.root / MANIFEST, key)
-            raise SetupError(f"{where}: {key}: {json.dumps(entry)[:80]} is no path in the plugin")
-        return path
+    def paths(self, key: str, entries: list[Any], warn: Callable[[str], None]) -> Iterator[Path]:
+        """Git keeps no empty folder, so one that is missing is no error."""
+        for entry in entries:
+            path = self.root / str(entry).removeprefix("${CLAUDE_PLUGIN_ROOT}/")
+            named = f"{line_of(self.root / MANIFEST, key)}: {key}: {json.dumps(entry)[:80]}"
+            if not (isinstance(entry, str) and os.path.exists(path)):
+                warn(f"{named} is ignored, as it is no path of a file or folder")
+            elif self.holds(path):
+                yield path
+            else:
+                raise SetupError(f"{named} is outside the plugin")
 
 
 def read_project(root: Path, warn: Callable[[str], None]) -> Home:

@@ -50,21 +50,24 @@ class Layout:
 
     def _add_root(self, root: Path) -> None:
         """A folder of agents may well have a `.claude` too, for whoever works on it."""
-        is_plugin = _is_bare_plugin(root)
+        claude, is_plugin = root / ".claude", _is_bare_plugin(root)
         if not (is_plugin or any((root / mark).exists() for mark in MARKS)):
-            return self._add_plain(root, imports=True)
-        claude = root / ".claude"
+            is_for_skills = any(map(_skill_file, root.iterdir()))  # They often share scripts.
+            return self._add_plain(root, imports=not is_for_skills or _has_own_code(root))
         has_agents = (claude / "agents").is_dir()
         is_plain = not _skill_file(root) and _has_own_agents(root, is_plugin, only_top=has_agents)
-        if is_plain or ((root / ".claude-plugin/marketplace.json").exists() and not is_plugin):
-            if has_agents or (claude / "skills").is_dir():
+        is_plain |= (root / ".claude-plugin/marketplace.json").exists() and not is_plugin
+        if not is_plain and (has_agents or not is_plugin):
+            if is_plugin:
                 self.warnings.append(
-                    f"{claude}: is not read, as {root} has agents of its own: to use it, name it as `agents`"
+                    f"{root}: only its .claude is read: to use it as a plugin, add {MANIFEST}"
                 )
-            return self._add_plain(
-                root, imports=any(map(_uses_runtree, _files(root, SKIPPED_FOLDERS, set())))
+            return self._add_home(claude)
+        if has_agents or (claude / "skills").is_dir():
+            self.warnings.append(
+                f"{claude}: is not read, as {root} has its own: to use it, name it as `agents`"
             )
-        return self._add_home(root if is_plugin and not has_agents else claude)
+        return self._add_plain(root, _has_own_code(root)) if is_plain else self._add_home(root)
 
     def _add_plain(self, root: Path, imports: bool) -> None:
         self._add_folder(root, None, imports)
@@ -81,7 +84,7 @@ class Layout:
                 home = read_project(root, self.warnings.append)
             else:
                 home = read_plugin(folder, self.warnings.append)
-            listed = {part: [home.path_of(part, entry) for entry in home.listed(part)] for part in PARTS}
+            listed = {part: [*home.paths(part, home.listed(part), self.warnings.append)] for part in PARTS}
         except (SetupError, OSError) as error:
             self.errors.append(str(error))
             return
@@ -187,6 +190,10 @@ def _has_own_agents(root: Path, is_plugin: bool, only_top: bool) -> bool:
             if _uses_runtree(path) or (is_candidate and _is_agent(path)):
                 return True
     return False
+
+
+def _has_own_code(root: Path) -> bool:
+    return any(map(_uses_runtree, _files(root, SKIPPED_FOLDERS, set())))
 
 
 def _uses_runtree(path: Path) -> bool:

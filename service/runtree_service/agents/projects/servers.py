@@ -84,7 +84,7 @@ def tables(homes: Sequence[Home], settings: Settings, warn: Callable[[str], None
     wanted = [name for name, table in settings.mcp.items() if not (table.command or table.url)]
     if wanted and settings.agents and not homes:
         homes = [Home(settings.agents)]
-    declared = [server for home in homes for server in _declared(home)]
+    declared = [server for home in homes for server in _declared(home, warn)]
     for server in declared:
         if server.name not in settings.mcp:
             warn(_advice(server))
@@ -104,15 +104,14 @@ def tables(homes: Sequence[Home], settings: Settings, warn: Callable[[str], None
     return filled
 
 
-def _declared(home: Home) -> Iterator[Declared]:
+def _declared(home: Home, warn: Callable[[str], None]) -> Iterator[Declared]:
     """A plugin may leave out `mcpServers`, and its manifest may hold servers or name their files."""
     sources = {home.root / ".mcp.json": read_json(home.root / ".mcp.json")}
     for entry in home.listed("mcpServers"):
         if isinstance(entry, dict):
             sources.setdefault(home.root / MANIFEST, {}).update(entry)
         else:
-            file = home.path_of("mcpServers", entry)
-            sources[file] = read_json(file)
+            sources |= {file: read_json(file) for file in home.paths("mcpServers", [entry], warn)}
     for file, content in sources.items():
         servers = content.get("mcpServers", content)
         if not isinstance(servers, dict):
