@@ -6,6 +6,7 @@ import re
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
+from runtree.metered.records import Reply
 from runtree.metered.requests import ModelRequest
 from runtree.metered.rules import RULES, Json, at, first
 from runtree.v1.action_pb2 import Settle
@@ -29,6 +30,7 @@ class Tally:
 
     def __init__(self, asked: ModelRequest) -> None:
         self.over = False
+        self._reply = Reply() if asked.reserve.parts else None
         self._asked = asked
         self._report: Json = {}
         self._model = self._tier = ""
@@ -41,16 +43,23 @@ class Tally:
         return self.over or len(self._reasons) >= self._asked.choices
 
     def whole(self, body: bytes) -> None:
-        self._note(_parse(body))
+        self._note(response := _parse(body))
         self.over = True
+        if self._reply:
+            self._reply.add(response)
+
+    def keep(self, events: bytes) -> None:
+        """For the record, which needs those that can be skipped too."""
+        if self._reply:
+            for event in each_event(events):
+                self._reply.add(_parse(_data(event)))
 
     def can_skip(self, events: bytes) -> bool:
         return self._begun and not TELLING.search(events)
 
     def event(self, raw: bytes) -> bool:
         """Returns whether the event holds nothing but usage."""
-        data = b"\n".join(line[5:] for line in LINE_END.split(raw) if line.startswith(b"data:")).strip()
-        if self.over or not data:
+        if self.over or not (data := _data(raw)):
             return False
         self._note(event := _parse(data))
         kind = event.get("type")
@@ -71,7 +80,10 @@ class Tally:
         usage = self._usage() if self.over else None
         if self._free and not (usage and usage.output_tokens > 1):  # Claude's first event says 1.
             return Settle(usage=Usage())
-        return Settle(usage=usage, model=self._model, tier=self._tier) if usage else Settle()
+        settle = Settle(usage=usage, model=self._model, tier=self._tier) if usage else Settle()
+        if self._reply and self.over and not self._failed:
+            settle.reply = self._reply.as_json()
+        return settle
 
     def is_cut(self, cap: int) -> bool:
         """Some servers use the whole cap and say that they finished, a few bytes of a character later."""
@@ -164,6 +176,10 @@ def each_event(events: bytes) -> Iterator[bytes]:
         yield events[start : (start := found.end())]
     if start < len(events):
         yield events[start:]
+
+
+def _data(event: bytes) -> bytes:
+    return b"\n".join(line[5:] for line in LINE_END.split(event) if line.startswith(b"data:")).strip()
 
 
 def _parse(data: bytes) -> Json:

@@ -6,6 +6,7 @@ from typing import cast
 
 import httpx2
 
+from runtree.metered import records
 from runtree.metered.bounds import Prompt, Unbounded
 from runtree.metered.rules import RULES, Json, at
 from runtree.v1.action_pb2 import Grant, Reserve
@@ -65,6 +66,11 @@ class ModelRequest:
         for path, value in changes.items():
             body = _with(body, path, value)
         return self._like_it(self._request.url, body)
+
+    def put_on_record(self) -> None:
+        if self.endpoint["caps"]:  # Embeddings are no talk.
+            for text in records.parts_of(self._body):
+                self.reserve.parts.add(json=text)
 
     def for_counting(self) -> httpx2.Request:
         rule, url = self.endpoint["counting"], self._request.url

@@ -69,7 +69,7 @@ class Meter(Wire):
             return _refusal(error)
 
     async def _meter(self, request: httpx2.Request, account: Account) -> httpx2.Response:
-        account.refusal = None
+        account.refusal, account.is_broken = None, False
         try:
             endpoint_of(request)  # First, so that an upload is not read into memory.
             await request.aread()
@@ -79,6 +79,8 @@ class Meter(Wire):
             grant = await account.reserve(unknown)
             account.settle(Settle(id=grant.id, usage=Usage(cost_incomplete=True)))
             return await self._wire.handle_async_request(request)
+        if account.keeps_record:
+            asked.put_on_record()
         while True:
             try:
                 grant = await account.reserve(asked.reserve)
@@ -159,6 +161,7 @@ class _Call:
         tally, held = self._tally, list[bytes]()
         try:
             async for events in replies.whole_events(response.aiter_bytes()):
+                tally.keep(events)
                 if not held and tally.can_skip(events):
                     yield events
                     continue
@@ -174,6 +177,7 @@ class _Call:
                     yield await self._unless_cut(held)
             tally.end()
         finally:
+            self._account.is_broken = not tally.over
             self._settle()
         if held:
             yield await self._unless_cut(held)

@@ -5,17 +5,23 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from pydantic_ai import AgentRunResult, RunContext, ToolCallPart, UserPromptNode
+from pydantic_ai import (
+    AgentRunResult,
+    DeferredToolRequests,
+    DeferredToolResults,
+    RunContext,
+    ToolCallPart,
+    UserPromptNode,
+)
 from pydantic_ai.agent import AbstractAgent, EventStreamHandler
 from pydantic_ai.capabilities import AbstractCapability, WrapRunHandler
 from pydantic_ai.durable_exec import JSON_CODEC, BaseDurabilityCapability, DurabilityEngineSpec
 from pydantic_ai.models import Model
 from pydantic_ai.tools import AgentDepsT
 
-from runtree.pydantic_ai import identity, old_digests, steps
+from runtree import adapters
+from runtree.pydantic_ai import approvals, conversation, identity, old_digests, steps
 from runtree.pydantic_ai.model import metered
-from runtree.running.invoke import running
-from runtree.tasks.scope import current_step
 
 
 class Durable(BaseDurabilityCapability[AgentDepsT]):
@@ -24,6 +30,7 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
 
     `models` names the instances, besides the agent's own, that a run may be given.
     `stream=False` is for a provider that cannot stream: watchers then get each reply whole.
+    `remember=False` keeps the agent's messages out of a conversation's later turns.
     """
 
     engine_spec = DurabilityEngineSpec(
@@ -47,9 +54,10 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
         event_stream_handler: EventStreamHandler[AgentDepsT] | None = None,
         name: str | None = None,
         stream: bool = True,
+        remember: bool = True,
     ) -> None:
         super().__init__(models=models, event_stream_handler=event_stream_handler, name=name)
-        self._stream = stream
+        self._stream, self._remember = stream, remember
 
     def for_agent(self, agent: AbstractAgent[AgentDepsT, Any]) -> AbstractCapability[AgentDepsT]:
         named = copy.copy(self)
@@ -65,29 +73,44 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
 
     @property
     def in_durable_context(self) -> bool:
-        return running.get(None) is not None and not current_step.get()
+        return adapters.current() is not None and not adapters.in_step()
 
     @property
     def in_durable_unit(self) -> bool:
-        return bool(current_step.get())
+        return adapters.in_step()
 
     def get_durable_operation_backend(self) -> steps.Steps:
         return steps.Steps(self.name, self.default_model_id)
 
     def get_wrapper_model(self, model: Model) -> Model | None:
         """Also for an agent that runs wholly inside a step, as one that a tool calls does."""
-        return metered(model, self._stream) if running.get(None) else None
+        return metered(model, self._stream) if adapters.current() else None
 
     async def wrap_run(self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         if not self.in_durable_context:
             return await handler()
-        with identity.agent_run(self.name, ctx), old_digests.agent_run(self.name, ctx):
-            return await super().wrap_run(ctx, handler=handler)
+        turn = conversation.turn(self.name, ctx, self._stream) if self._remember else nullcontext()
+        async with turn as own:
+            with identity.agent_run(self.name, ctx, own), old_digests.agent_run(self.name, ctx):
+                if own:
+                    await own.recall()
+                return await super().wrap_run(ctx, handler=handler)
 
     async def before_node_run(self, ctx: RunContext[AgentDepsT], *, node: Any) -> Any:
         if self.in_durable_context and isinstance(node, UserPromptNode) and node.deferred_tool_results:
             identity.resume_with(ctx, node.deferred_tool_results)
+        if turn := identity.turn_of(ctx):
+            turn.reach(ctx, node)
         return await super().before_node_run(ctx, node=node)
+
+    def _handles_deferred_tool_calls(self, ctx: RunContext[AgentDepsT]) -> bool:
+        """pydantic-ai asks, since `run_stream` ends at a deferred call only if nothing would handle it."""
+        return self.in_durable_context and not approvals.are_an_output(ctx)
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[AgentDepsT], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults | None:
+        return await approvals.ask(ctx, requests) if self._handles_deferred_tool_calls(ctx) else None
 
     async def wrap_tool_validate(
         self, ctx: RunContext[AgentDepsT], *, call: ToolCallPart, **rest: Any
@@ -100,4 +123,6 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
             return await super().wrap_tool_execute(ctx, call=call, **rest)
 
     async def durable_sleep(self, seconds: float) -> None:
-        await running.get().ctx.sleep(max(seconds, 0))
+        ctx = adapters.current()
+        assert ctx
+        await ctx.sleep(max(seconds, 0))

@@ -6,10 +6,8 @@ from typing import Any
 from pydantic_ai import messages as m
 from pydantic_ai.models import Model, ModelRequestParameters
 
-from runtree.metered import bounds
+from runtree.adapters import Doubt, Unseen, Usage
 from runtree.pydantic_ai.content import as_json
-from runtree.v1.action_pb2 import Doubt, Reserve, Settle
-from runtree.v1.run_pb2 import Usage
 
 # pydantic-ai's settings that are bounded, besides those named as a bounded field is. None has its prefix.
 BOUNDED = """
@@ -20,13 +18,12 @@ BOUNDED = """
 """.split()  # noqa: SIM905
 
 
-def reserve(
+def describe(
     model: Model,
     messages: Sequence[m.ModelMessage],
     settings: Mapping[str, Any],
     parameters: ModelRequestParameters,
-    counts: dict[bytes, int],
-) -> tuple[Reserve, bounds.Prompt]:
+) -> Unseen:
     """It is measured as if it were a chat, with each of pydantic-ai's messages as text."""
     tools = [
         (tool.name, tool.description, tool.parameters_json_schema)
@@ -43,24 +40,60 @@ def reserve(
         "response_format": bool(parameters.output_object),
         "messages": [_item(message, files) for message in messages],
     }
-    prompt = bounds.Prompt(model.model_id, model.model_name, body, counts)
-    doubts = [*prompt.doubts.values(), *_doubts(named, parameters, files)]
-    cap = settings.get("max_tokens") or 0
-    request = Reserve(model=model.model_name, input_tokens=prompt.bound, max_output_tokens=cap, doubts=doubts)
-    request.has_documents = prompt.has_documents
-    return request, prompt
+    offered = [{"name": name, "description": about, "parameters": schema} for name, about, schema in tools]
+    said = [each for message in messages for each in as_chat(message)]
+    return Unseen(
+        measured=body,
+        shown={"tools": offered, "instructions": "\n\n".join(filter(None, instructions)), "messages": said},
+        max_tokens=settings.get("max_tokens") or 0,
+        doubts=list(_doubts(named, parameters, files)),
+        url=(model.base_url or "") if model.provider else None,
+    )
 
 
-def settle(response: m.ModelResponse) -> Settle:
+def as_chat(message: m.ModelMessage) -> Iterator[dict[str, Any]]:
+    """For the transcript."""
+    if isinstance(message, m.ModelResponse):
+        calls = [
+            {
+                "id": call.tool_call_id,
+                "function": {"name": call.tool_name, "arguments": call.args_as_json_str()},
+            }
+            for call in message.tool_calls
+        ]
+        yield {
+            "role": "assistant",
+            "content": message.text,
+            "reasoning": message.thinking,
+            "tool_calls": calls,
+        }
+    for part in message.parts:
+        if isinstance(part, m.ToolReturnPart):
+            yield {"role": "tool", "content": part.model_response_str(), "tool_call_id": part.tool_call_id}
+        elif isinstance(part, m.RetryPromptPart):
+            role = "tool" if part.tool_name else "user"
+            yield {"role": role, "content": part.model_response(), "tool_call_id": part.tool_call_id}
+        elif isinstance(part, m.SystemPromptPart):
+            yield {"role": "system", "content": part.content}
+        elif isinstance(part, m.UserPromptPart):
+            items = [part.content] if isinstance(part.content, str) else part.content
+            blocks = [{"text": each} if isinstance(each, str) else {"type": each.kind} for each in items]
+            yield {"role": "user", "content": blocks}
+
+
+def doubt(name: str, why: str, only_price: bool = False) -> Doubt:
+    return Doubt(name=name, why=why, only_price=only_price)
+
+
+def usage_of(response: m.ModelResponse) -> Usage:
     used = response.usage
-    usage = Usage(
+    return Usage(
         input_tokens=used.input_tokens,
         output_tokens=used.output_tokens,
         cached_tokens=used.cache_read_tokens,
         cache_write_tokens=used.cache_write_tokens,
         reasoning_tokens=used.output_reasoning_tokens,
     )
-    return Settle(usage=usage, model=response.model_name or "") if usage.ByteSize() else Settle()
 
 
 def _item(message: m.ModelMessage, files: list[Any]) -> dict[str, Any]:
@@ -82,14 +115,14 @@ def _doubts(
     settings: Mapping[str, Any], parameters: ModelRequestParameters, files: list[Any]
 ) -> Iterator[Doubt]:
     for tool in parameters.native_tools:
-        yield bounds.doubt(tool.kind, "is a tool that the provider defines or runs")
+        yield doubt(tool.kind, "is a tool that the provider defines or runs")
     for file in files:
-        yield bounds.doubt(type(file).__name__, "is content whose size is not known")
+        yield doubt(type(file).__name__, "is content whose size is not known")
     if settings.get("extra_body"):
-        yield bounds.doubt("extra_body", "could replace what was measured")
+        yield doubt("extra_body", "could replace what was measured")
     for name, value in settings.items():
         if (
             name.startswith("cache")
             and (value.get("retention") if isinstance(value, dict) else value) == "1h"
         ):
-            yield bounds.doubt(name, "asks for a price above the standard one", only_price=True)
+            yield doubt(name, "asks for a price above the standard one", only_price=True)

@@ -2,9 +2,8 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from contextvars import ContextVar
 from typing import Any, Self, cast
 
 from pydantic_ai import RunContext
@@ -16,15 +15,8 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
-from runtree.metered.accounts import StepAccount, charging
-from runtree.pydantic_ai import failures
-from runtree.pydantic_ai.accounts import account_for
-from runtree.running.invoke import running
-from runtree.v1.action_pb2 import Reserve, Settle
-from runtree.v1.run_pb2 import Usage
-
-# True in the step of one model request. An agent that runs inside some other step writes no text.
-_in_own_step: ContextVar[bool] = ContextVar("in_own_step", default=False)
+from runtree import adapters
+from runtree.pydantic_ai import accounts, failures, fallback
 
 
 def metered(model: Model, stream: bool) -> Model:
@@ -42,18 +34,10 @@ def metered(model: Model, stream: bool) -> Model:
     return model
 
 
-async def with_text_streamed(body: Callable[[], Awaitable[object]]) -> object:
-    token = _in_own_step.set(True)
-    try:
-        return await body()
-    finally:
-        _in_own_step.reset(token)
-
-
 async def refuse_under_budget(model: Model, reason: str) -> None:
-    account = StepAccount()
-    grant = await account.reserve(Reserve(api=model.system, model=model.model_name, unbounded=reason))
-    account.settle(Settle(id=grant.id, usage=Usage()))
+    meter = adapters.Meter(None, model.model_name, provider=model.system)
+    await meter.refuse_under_budget(reason)
+    meter.settle(adapters.Usage())
 
 
 class Metered(WrapperModel):
@@ -90,7 +74,7 @@ class Metered(WrapperModel):
                             pass
                     response = stream.get()
                 else:
-                    with charging(request.account):
+                    with request.meter.sending():
                         response = await self.wrapped.request(messages, settings, model_request_parameters)
                     request.write(response.text or "")
                 await request.finish(response)
@@ -126,26 +110,29 @@ class _Request:
     ) -> None:
         self.seen = False  # Somebody has part of this try's reply, so it cannot be quietly replaced.
         self._model, self._messages, self._parameters = model, messages, parameters
-        self._settings = {**(model.settings or {}), **(settings or {})}
+        self._settings: dict[str, Any] = {**(model.settings or {}), **(settings or {})}
         sdk_retries = getattr(getattr(model, "client", None), "max_retries", 0)
-        self._retries = cast(int, self._settings.get("max_retries", sdk_retries))
+        self._retries = self._settings.get("max_retries", sdk_retries)
         self._failures = 0
         self._began = self._read_to_end = self._may_be_partial = False
 
     @asynccontextmanager
     async def attempt(self) -> AsyncIterator[ModelSettings]:
         """Gives the settings to send. It swallows a failure that deserves another try."""
-        self.account = account = account_for(self._model, self._settings)
+        self.meter = meter = accounts.meter_for(self._model, self._settings)
         self._began = self._read_to_end = False
         settings = self._settings | ({"max_retries": 0} if self._retries else {})
-        settings |= await account.begin(self._messages, self._parameters)
+        if not meter.sees:
+            _, prepared = self._model.prepare_request(cast(ModelSettings, self._settings), self._parameters)
+            if cap := await meter.reserve(
+                fallback.describe(self._model, self._messages, self._settings, prepared)
+            ):
+                settings["max_tokens"] = cap
         try:
             yield cast(ModelSettings, settings)
         except Exception as error:
-            account.end(error, self._began)
-            if account.refusal:
-                raise account.refusal from None
-            failures.hide_keys(error, self._model, self._settings)
+            accounts.settle(meter, error, self._began)
+            meter.failed(error, self._settings.get("extra_headers"))
             self._failures += 1
             pause = failures.pause_after(error, self._failures)
             if pause is None or self._failures > self._retries:
@@ -154,7 +141,7 @@ class _Request:
                 raise failures.Unfinished(self._model.model_name, str(error)) from error
             await asyncio.sleep(pause)
         finally:
-            account.end(None, self._began)
+            accounts.settle(meter, None, self._began)
 
     @asynccontextmanager
     async def stream(
@@ -162,7 +149,7 @@ class _Request:
     ) -> AsyncIterator[StreamedResponse]:
         self._may_be_partial = self._model.provider is not None
         async with AsyncExitStack() as stack:
-            with charging(self.account):
+            with self.meter.sending():
                 opening = self._model.request_stream(self._messages, settings, self._parameters, run_context)
                 stream = await stack.enter_async_context(opening)
             if type(stream).__name__ == "OpenAIResponsesStreamedResponse":  # OpenAI's SDK is slow to load.
@@ -175,13 +162,11 @@ class _Request:
             yield stream
 
     def write(self, text: str) -> None:
-        if text and _in_own_step.get():
-            self.seen = True
-            running.get().ctx.emit(text.encode(errors="backslashreplace").decode())
+        self.seen |= adapters.write(text)
 
     async def finish(self, response: m.ModelResponse) -> None:
         """A reply that is not whole raises, so that no fork reuses it."""
-        name, account = self._model.model_name, self.account
+        name = self._model.model_name
         # pydantic-ai makes up a finish reason for a chat stream that has none.
         told_reason = (response.provider_details or {}).get("finish_reason")
         has_end = told_reason or (response.finish_reason and response.usage.input_tokens)
@@ -189,11 +174,11 @@ class _Request:
             if self._read_to_end and response.state != "interrupted":
                 raise ModelConnectionError(name, "the reply broke off", phase="read")
             return  # Its reader left early, so the count is not final.
-        account.end(response, began=True)
-        cap = account.grant.max_output_tokens
-        if account.is_cut and cap not in (0, account.request.max_output_tokens):
-            await account.make_room(account.request, account.grant)
-            raise failures.Unfinished(name, f"the reply was cut at {cap} tokens")
+        accounts.settle(self.meter, response, began=True)
+        try:
+            await self.meter.require_whole()
+        except adapters.Unfinished as cut:
+            raise failures.Unfinished(name, str(cut)) from None
 
     async def _written(
         self, events: AsyncIterator[m.ModelResponseStreamEvent]

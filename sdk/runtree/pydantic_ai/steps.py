@@ -8,21 +8,19 @@ from pydantic_ai import FunctionToolset
 from pydantic_ai import durable_exec as units
 from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError
 
-from runtree.agents.policies import Policy, marks_of
-from runtree.errors import RuntreeError, refusal
-from runtree.pydantic_ai import failures, identity, model, old_digests
-from runtree.running.invoke import running
+from runtree import adapters
+from runtree.pydantic_ai import identity, model, old_digests
 
 Body = Callable[[], Awaitable[object]]
+Function = Callable[..., Any] | None
 
 
-class Steps(units.JournalCallableOperationBackend[Policy]):
-    """A unit's configuration is its step's policy."""
+class Steps(units.JournalCallableOperationBackend[Function]):
+    """A unit's configuration is the function of its tool, which @step may have marked."""
 
     def __init__(self, agent_name: str, default_model_id: str | None) -> None:
-        once = Policy()
-        config = units.RoleBasedOperationConfig(
-            model=once, event=once, capability=once, tool=once, resolve_tool=_policy_of_tool
+        config = units.RoleBasedOperationConfig[Function](
+            model=None, event=None, capability=None, tool=None, resolve_tool=_function_of_tool
         )
         super().__init__(agent_name=agent_name, default_model_id=default_model_id, config=config)
         self._agent_name = agent_name
@@ -34,25 +32,22 @@ class Steps(units.JournalCallableOperationBackend[Policy]):
         name: str,
         body: Body,
         cache_key: tuple[Any, ...],
-        config: Policy,
+        config: Function,
     ) -> object:
-        step = partial(
-            running.get().ctx.adapter_step,
-            name,
-            arguments=identity.of_unit(operation_id, cache_key),
-            old_digest=old_digests.of_unit(self._agent_name, operation_id, cache_key),
-        )
+        known = identity.of_unit(operation_id, cache_key)
+        known["old_digest"] = old_digests.of_unit(self._agent_name, operation_id, cache_key)
+        if isinstance(operation_id, units.ToolsetCallToolId):
+            tool, arguments, call_id = identity.as_asked(cache_key)
+            return await adapters.tool_call(
+                tool, arguments, body, call_id=call_id, function=config, name=name, **known
+            )
         if isinstance(operation_id, units.ModelCompactMessagesId):
             body = partial(_compact, cache_key[1].model, body)
         if not isinstance(operation_id, units.ModelRequestId):
-            return await step(body, policy=config)
-        retries = (cache_key[2] or {}).get("max_retries", failures.DEFAULT_RETRIES)
-        # With no retries, only a reply that a budget cut is asked for again, once a person has raised it.
-        policy = Policy(attempts=1 + max(retries, 1), retry_on=failures.Unfinished)
+            return await adapters.step(name, body, **known)
+        retries = (cache_key[2] or {}).get("max_retries", adapters.DEFAULT_RETRIES)
         try:
-            return await step(partial(model.with_text_streamed, body), policy=policy)
-        except RuntreeError as error:  # So that the run fails with this reason, and not with STEP_ERROR.
-            raise refusal(error.reason, error.message, error.field) from None
+            return await adapters.model_call(name, body, retries=retries, **known)
         except ModelAPIError as error:
             if hasattr(error, "status_code") and not isinstance(error, ModelHTTPError):
                 # Its class went by the name of its category, and so came back as only that.
@@ -65,10 +60,9 @@ async def _compact(compacting: Any, body: Body) -> object:
     return await body()
 
 
-def _policy_of_tool(operation_id: units.DurableOperationId, tool: Any, name: str) -> Policy:
-    """What @step says on a tool's function."""
+def _function_of_tool(operation_id: units.DurableOperationId, tool: Any, name: str) -> Function:
     toolset = getattr(tool, "toolset", None)
     if isinstance(operation_id, units.ToolsetCallToolId) and isinstance(toolset, FunctionToolset):
         found = toolset.tools.get(tool.original_name or name)
-        return marks_of(found.function).policy if found else Policy()
-    return Policy()
+        return found.function if found else None
+    return None

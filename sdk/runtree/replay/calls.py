@@ -13,8 +13,9 @@ from runtree.replay.files import Shelf
 from runtree.replay.old_digests import OldDigest
 from runtree.tasks.branches import Branch
 from runtree.v1.action_pb2 import Action, Grant, Outcome
+from runtree.v1.event_pb2 import StepFinished
 from runtree.v1.worker_service_pb2 import RecordedCall
-from runtree.values import canonical
+from runtree.values import canonical, from_json
 from runtree.values.files import Tray
 
 QUESTION = "a question"
@@ -56,6 +57,7 @@ class Call:
     attempt: Callable[["Call"], Awaitable[Action]] | None = None
     limit: str = ""
     reads_its_key: bool = False
+    about: StepFinished | None = None  # What the record of a framework's model or tool call says of it.
     # Other ways in which it may be on record: as format 2 knew it, and as it was without `depends_on`.
     old_digest: Callable[[], OldDigest] | None = None
     all_arguments: Callable[[], Arguments] | None = None
@@ -137,6 +139,8 @@ def arguments_of(action: Action) -> list[Named]:
             return [("run_id", send.run_id), ("text", send.text), ("data", data), ("topic", send.topic)]
         case "receive":
             return [("topic", action.receive.topic)]
+        case "ask" if action.ask.tool:
+            return [("tool", action.ask.tool), ("arguments", from_json(action.ask.tool_arguments))]
         case "ask":
             return [("text", action.ask.text), ("schema", canonical(action.ask.schema_payload))]
     return []

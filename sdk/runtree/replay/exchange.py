@@ -7,6 +7,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Any
 
 from runtree.errors.secrets import KnownSecrets, MaskedStream
 from runtree.replay import calls, mismatches
@@ -37,7 +38,7 @@ class Exchange(ABC):
         __weakref__ _arrived _asks_again _began_at _doomed _drawn_anew _drifted _ending _held _host _in_turn
         _issued _last_state _late _loop _main _not_due _open _originals _owed _parked _quiet _replaying
         _returning _stop_passed_on _stuck _waits_for_late _when_quiet assignment digester history keys scope
-        _lacks_secret _secret_turn _streams secrets
+        _lacks_secret _secret_turn _streams secrets _kept
     """.split()  # noqa: SIM905
 
     def __init__(
@@ -80,6 +81,7 @@ class Exchange(ABC):
         self._returning = self._ending = self._stop_passed_on = False
         self._when_quiet: asyncio.Future[None] | None = None
         self.secrets = KnownSecrets()
+        self._kept: dict[type, Any] = {}
         self._lacks_secret = False  # Outside steps.
         self._secret_turn: asyncio.Lock | None = None
         self._streams: dict[int, tuple[MaskedStream, Action]] = {}  # By step or 0, with the latest piece.

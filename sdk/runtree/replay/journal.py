@@ -4,6 +4,7 @@ import asyncio
 import weakref
 from contextlib import AbstractAsyncContextManager, suppress
 from datetime import datetime
+from typing import TypeVar, cast
 
 from runtree.errors import refusal
 from runtree.replay import calls, files, mismatches
@@ -14,6 +15,8 @@ from runtree.v1.action_pb2 import Action, Grant, Outcome
 from runtree.v1.event_pb2 import Drawn
 from runtree.values.files import current_tray
 from runtree.values.secrets import refuse_secrets
+
+T = TypeVar("T")
 
 # A branch that awaits something of its own on its way out tells nobody when that is over.
 UNWINDING_POLL_SECONDS = 0.02
@@ -34,6 +37,12 @@ class Journal(DiscreetExchange):
     def has_steps_at_work(self) -> bool:
         """Not those that wait out a back-off."""
         return any(step.number not in self._not_due for step in self._steps())
+
+    def kept(self, kind: type[T]) -> T:
+        """This run's one object of a class, for the layers above. It is made at its first use."""
+        if kind not in self._kept:
+            self._kept[kind] = kind()
+        return cast(T, self._kept[kind])
 
     def now(self) -> datetime:
         return self._host.now()

@@ -17,7 +17,7 @@ from runtree.agents.specs import NO_PROMPT, Mode, Options, Spec, When, duration,
 from runtree.agents.talk import Message
 from runtree.errors import from_proto, refusal
 from runtree.replay import draws, exceptions, old_digests
-from runtree.replay.arguments import Arguments, Transparent, code_of
+from runtree.replay.arguments import Transparent, code_of
 from runtree.replay.calls import QUESTION, Call, arguments_of
 from runtree.replay.journal import Journal
 from runtree.replay.old_digests import OldDigest
@@ -36,8 +36,6 @@ from runtree.values.shapes import Shape
 if TYPE_CHECKING:
     import httpx2
     from pydantic import SecretStr
-
-ONCE = Policy()
 
 
 class Context(Transparent):
@@ -219,20 +217,6 @@ class Context(Transparent):
         run = partial(policy.attempt, lambda: function(*args, **kwargs), is_async)
         return await self._step(call, name, run, policy, shape)
 
-    async def adapter_step(
-        self,
-        name: str,
-        body: Callable[[], Awaitable[object]],
-        arguments: Arguments,
-        *,
-        policy: Policy = ONCE,
-        old_digest: Callable[[], OldDigest] | None = None,
-    ) -> Any:
-        """For a framework's adapter: a step that is known by `arguments`, whatever `body` holds."""
-        self._refuse_inside_step()
-        call = Call("", arguments, old_digest=old_digest)
-        return await self._step(call, name, partial(policy.attempt, body, True), policy, None)
-
     @property
     def step_key(self) -> str:
         """Inside a step: a key that stays the same whenever the step runs again."""
@@ -348,6 +332,8 @@ class Context(Transparent):
             record = record_of(name, value, raised, shape)
             if policy.retries(raised, call.failures):
                 return Action(retry=Retry(error=record.error, after=duration(backoff(call.failures + 1))))
+            if call.about:
+                record.MergeFrom(call.about)
             return Action(step=record)
 
         call.label, call.attempt, call.limit = f"the step {name!r}", attempt, policy.limit

@@ -9,6 +9,7 @@ from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
+from runtree.v1 import adapter_pb2 as _adapter_pb2
 from runtree.v1 import event_pb2 as _event_pb2
 from runtree.v1 import payload_pb2 as _payload_pb2
 from runtree.v1 import run_pb2 as _run_pb2
@@ -71,6 +72,7 @@ class Action(_message.Message):
     RESERVE_FIELD_NUMBER: _builtins.int
     SETTLE_FIELD_NUMBER: _builtins.int
     CONTINUE_AS_NEW_FIELD_NUMBER: _builtins.int
+    REMEMBER_FIELD_NUMBER: _builtins.int
     call: _builtins.int
     """For a call, its number: calls count from 1, as the code issues them.
     Zero for a report or a finish.
@@ -188,6 +190,10 @@ class Action(_message.Message):
     def continue_as_new(self) -> _event_pb2.NewInput:
         """In place of a finish, for a root: start the code again with this input, and with no history."""
 
+    @_builtins.property
+    def remember(self) -> _adapter_pb2.Remembered:
+        """In a conversation: keep a framework's messages for the next turn."""
+
     def __init__(
         self,
         *,
@@ -224,12 +230,13 @@ class Action(_message.Message):
         reserve: Global___Reserve | None = ...,
         settle: Global___Settle | None = ...,
         continue_as_new: _event_pb2.NewInput | None = ...,
+        remember: _adapter_pb2.Remembered | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "cancel", b"cancel", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "finish", b"finish", "held_up", b"held_up", "kind", b"kind", "matched", b"matched", "mismatch", b"mismatch", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "cancel", b"cancel", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "finish", b"finish", "held_up", b"held_up", "kind", b"kind", "matched", b"matched", "mismatch", b"mismatch", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "remember", b"remember", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "call", b"call", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancel", b"cancel", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "during", b"during", "finish", b"finish", "held_up", b"held_up", "kind", b"kind", "matched", b"matched", "mismatch", b"mismatch", "original_key", b"original_key", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "report", b"report", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "call", b"call", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancel", b"cancel", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "during", b"during", "finish", b"finish", "held_up", b"held_up", "kind", b"kind", "matched", b"matched", "mismatch", b"mismatch", "original_key", b"original_key", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "remember", b"remember", "report", b"report", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawn", "poll", "sleep", "step", "text", "usage", "state", "state_payload", "finish", "request", "cancel", "attempt", "cleanup_attempt", "send", "receive", "ask", "retry", "park", "mismatch", "draw", "held_up", "matched", "reserve", "settle", "continue_as_new"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawn", "poll", "sleep", "step", "text", "usage", "state", "state_payload", "finish", "request", "cancel", "attempt", "cleanup_attempt", "send", "receive", "ask", "retry", "park", "mismatch", "draw", "held_up", "matched", "reserve", "settle", "continue_as_new", "remember"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -253,6 +260,7 @@ class Reserve(_message.Message):
     DOUBTS_FIELD_NUMBER: _builtins.int
     HAS_DOCUMENTS_FIELD_NUMBER: _builtins.int
     CAN_COUNT_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the code, and never used twice in a run. Ask again under the same id until it is granted."""
     api: _builtins.str
@@ -279,6 +287,10 @@ class Reserve(_message.Message):
     def doubts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Doubt]:
         """What in it may be billed beyond these bounds. Under a budget each is refused, unless the settings vouch for it."""
 
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[_adapter_pb2.RequestPart]:
+        """The request, for the run's transcript."""
+
     def __init__(
         self,
         *,
@@ -294,10 +306,11 @@ class Reserve(_message.Message):
         doubts: _abc.Iterable[Global___Doubt] | None = ...,
         has_documents: _builtins.bool = ...,
         can_count: _builtins.bool = ...,
+        parts: _abc.Iterable[_adapter_pb2.RequestPart] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api", b"api", "can_count", b"can_count", "doubts", b"doubts", "has_documents", b"has_documents", "id", b"id", "input_tokens", b"input_tokens", "max_output_tokens", b"max_output_tokens", "min_output_tokens", b"min_output_tokens", "model", b"model", "unbounded", b"unbounded", "url", b"url", "whole", b"whole"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api", b"api", "can_count", b"can_count", "doubts", b"doubts", "has_documents", b"has_documents", "id", b"id", "input_tokens", b"input_tokens", "max_output_tokens", b"max_output_tokens", "min_output_tokens", b"min_output_tokens", "model", b"model", "parts", b"parts", "unbounded", b"unbounded", "url", b"url", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -391,12 +404,15 @@ class Settle(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     TIER_FIELD_NUMBER: _builtins.int
+    REPLY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The Reserve's id."""
     model: _builtins.str
     """The model, as the reply names it."""
     tier: _builtins.str
     """The reply's service tier or speed, if that is not the standard one."""
+    reply: _builtins.str
+    """For the run's transcript, a whole reply: a JSON array of messages, each as a RequestPart has it."""
     @_builtins.property
     def usage(self) -> _run_pb2.Usage:
         """What the provider reported. The server prices it, unless it has a cost. Empty if nothing was billed.
@@ -410,10 +426,11 @@ class Settle(_message.Message):
         usage: _run_pb2.Usage | None = ...,
         model: _builtins.str = ...,
         tier: _builtins.str = ...,
+        reply: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "model", b"model", "tier", b"tier", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "model", b"model", "reply", b"reply", "tier", b"tier", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -487,8 +504,14 @@ class Ask(_message.Message):
     SCHEMA_FIELD_NUMBER: _builtins.int
     SCHEMA_PAYLOAD_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    TOOL_ARGUMENTS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The question."""
+    tool: _builtins.str
+    """Makes it the approval of a call of this tool. It then needs no text, and a value is other arguments."""
+    tool_arguments: _builtins.str
+    """That call's arguments, as a JSON object."""
     @_builtins.property
     def schema(self) -> _struct_pb2.Struct:
         """A JSON Schema that the answer must match."""
@@ -508,10 +531,12 @@ class Ask(_message.Message):
         schema: _struct_pb2.Struct | None = ...,
         schema_payload: _payload_pb2.Payload | None = ...,
         timeout: _duration_pb2.Duration | None = ...,
+        tool: _builtins.str = ...,
+        tool_arguments: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema", "schema_payload", b"schema_payload", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema", "schema_payload", b"schema_payload", "text", b"text", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema", "schema_payload", b"schema_payload", "text", b"text", "timeout", b"timeout", "tool", b"tool", "tool_arguments", b"tool_arguments"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -11,6 +11,7 @@ from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from runtree.v1 import adapter_pb2 as _adapter_pb2
 from runtree.v1 import payload_pb2 as _payload_pb2
 from runtree.v1 import run_pb2 as _run_pb2
 from runtree.v1 import talk_pb2 as _talk_pb2
@@ -166,6 +167,7 @@ class RunEvent(_message.Message):
     QUEUED_FIELD_NUMBER: _builtins.int
     CONTINUING_FIELD_NUMBER: _builtins.int
     CONTINUED_FIELD_NUMBER: _builtins.int
+    REMEMBERED_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run that it happened to."""
     parent_run_id: _builtins.str
@@ -434,6 +436,10 @@ class RunEvent(_message.Message):
     def continued(self) -> Global___Continued:
         """The run has continued as new. Its calls and reports count from 1 again."""
 
+    @_builtins.property
+    def remembered(self) -> _adapter_pb2.Remembered:
+        """A framework's agent has more to remember in the conversation's next turn."""
+
     def __init__(
         self,
         *,
@@ -510,12 +516,13 @@ class RunEvent(_message.Message):
         queued: Global___Queued | None = ...,
         continuing: Global___NewInput | None = ...,
         continued: Global___Continued | None = ...,
+        remembered: _adapter_pb2.Remembered | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "borrowed", b"borrowed", "call_cancelled", b"call_cancelled", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "output_delta", b"output_delta", "output_reset", b"output_reset", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "borrowed", b"borrowed", "call_cancelled", b"call_cancelled", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "output_delta", b"output_delta", "output_reset", b"output_reset", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "awaiting_input", b"awaiting_input", "borrowed", b"borrowed", "call", b"call", "call_cancelled", b"call_cancelled", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "large_bytes", b"large_bytes", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model", b"model", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "original_key", b"original_key", "output_delta", b"output_delta", "output_reset", b"output_reset", "parent_run_id", b"parent_run_id", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "report", b"report", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "reused", b"reused", "run_id", b"run_id", "sequence", b"sequence", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "status", b"status", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "awaiting_input", b"awaiting_input", "borrowed", b"borrowed", "call", b"call", "call_cancelled", b"call_cancelled", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "large_bytes", b"large_bytes", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model", b"model", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "original_key", b"original_key", "output_delta", b"output_delta", "output_reset", b"output_reset", "parent_run_id", b"parent_run_id", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "report", b"report", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "reused", b"reused", "run_id", b"run_id", "sequence", b"sequence", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "status", b"status", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawned", "admitted", "started", "recovered", "paused", "resumed", "returned", "completed", "failed", "cancelled", "timed_out", "announced", "awaiting", "polled", "collected", "child_finished", "sleeping", "woke", "step_finished", "refused", "output_delta", "output_reset", "usage_reported", "state_changed", "model_requested", "model_responded", "model_failed", "tool_started", "tool_finished", "prompted", "claimed", "released", "steps_requested", "call_cancelled", "message_arrived", "message_sent", "receiving", "received", "question_asked", "question_closed", "summarized", "attempt_failed", "attempt_due", "parked", "unparked", "usage_saved", "stopping", "cleaned_up", "drawn", "held_up", "reserved", "reservation_ended", "withheld", "queued", "continuing", "continued"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawned", "admitted", "started", "recovered", "paused", "resumed", "returned", "completed", "failed", "cancelled", "timed_out", "announced", "awaiting", "polled", "collected", "child_finished", "sleeping", "woke", "step_finished", "refused", "output_delta", "output_reset", "usage_reported", "state_changed", "model_requested", "model_responded", "model_failed", "tool_started", "tool_finished", "prompted", "claimed", "released", "steps_requested", "call_cancelled", "message_arrived", "message_sent", "receiving", "received", "question_asked", "question_closed", "summarized", "attempt_failed", "attempt_due", "parked", "unparked", "usage_saved", "stopping", "cleaned_up", "drawn", "held_up", "reserved", "reservation_ended", "withheld", "queued", "continuing", "continued", "remembered"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -763,6 +770,7 @@ class Admitted(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     STATE_PAYLOAD_FIELD_NUMBER: _builtins.int
     NAMED_CHILDREN_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
     continues_run_id: _builtins.str
     """In a conversation, the last turn that began. The run continues its transcript."""
     @_builtins.property
@@ -777,6 +785,10 @@ class Admitted(_message.Message):
     def named_children(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The last child that the earlier turns spawned under each conversation name."""
 
+    @_builtins.property
+    def memory(self) -> _containers.RepeatedCompositeFieldContainer[_adapter_pb2.Remembered]:
+        """What frameworks' agents remember of the earlier turns, in the order recorded."""
+
     def __init__(
         self,
         *,
@@ -784,10 +796,11 @@ class Admitted(_message.Message):
         state: _struct_pb2.Struct | None = ...,
         state_payload: _payload_pb2.Payload | None = ...,
         named_children: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        memory: _abc.Iterable[_adapter_pb2.Remembered] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state", "state_payload", b"state_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continues_run_id", b"continues_run_id", "named_children", b"named_children", "state", b"state", "state_payload", b"state_payload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continues_run_id", b"continues_run_id", "memory", b"memory", "named_children", b"named_children", "state", b"state", "state_payload", b"state_payload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1303,12 +1316,25 @@ class StepFinished(_message.Message):
     VALUE_BLOB_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     EXCEPTION_FIELD_NUMBER: _builtins.int
+    MODEL_CALL_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
+    TOOL_ARGUMENTS_FIELD_NUMBER: _builtins.int
+    TOOL_ARGUMENTS_BLOB_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The step's name."""
     value: _builtins.bytes
     """What it returned, in the agent's own encoding."""
     exception: _builtins.bytes
     """That exception's classes and attributes, in the agent's own encoding."""
+    model_call: _builtins.bool
+    """The step is a framework's call of a model."""
+    tool: _builtins.str
+    """If the step is a framework's call of a tool, that tool."""
+    tool_call_id: _builtins.str
+    """The model's id for that call, if it has one."""
+    tool_arguments: _builtins.str
+    """That call's arguments, as JSON."""
     @_builtins.property
     def value_blob(self) -> _payload_pb2.Blob:
         """In its place, if it is large."""
@@ -1316,6 +1342,10 @@ class StepFinished(_message.Message):
     @_builtins.property
     def error(self) -> _run_pb2.Error:
         """What it raised."""
+
+    @_builtins.property
+    def tool_arguments_blob(self) -> _payload_pb2.Blob:
+        """In their place, if they are large."""
 
     def __init__(
         self,
@@ -1325,10 +1355,15 @@ class StepFinished(_message.Message):
         value_blob: _payload_pb2.Blob | None = ...,
         error: _run_pb2.Error | None = ...,
         exception: _builtins.bytes = ...,
+        model_call: _builtins.bool = ...,
+        tool: _builtins.str = ...,
+        tool_call_id: _builtins.str = ...,
+        tool_arguments: _builtins.str = ...,
+        tool_arguments_blob: _payload_pb2.Blob | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "value_blob", b"value_blob"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "tool_arguments_blob", b"tool_arguments_blob", "value_blob", b"value_blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "exception", b"exception", "name", b"name", "value", b"value", "value_blob", b"value_blob"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "exception", b"exception", "model_call", b"model_call", "name", b"name", "tool", b"tool", "tool_arguments", b"tool_arguments", "tool_arguments_blob", b"tool_arguments_blob", "tool_call_id", b"tool_call_id", "value", b"value", "value_blob", b"value_blob"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2195,13 +2230,21 @@ class Reserved(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    CONTEXT_WINDOW_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique within the run."""
     model: _builtins.str
     """The model, as "provider:model"."""
+    context_window: _builtins.int
+    """The model's, in tokens."""
     @_builtins.property
     def usage(self) -> _run_pb2.Usage:
         """The worst case."""
+
+    @_builtins.property
+    def request(self) -> _adapter_pb2.RecordedRequest:
+        """What the model is sent, if that is known."""
 
     def __init__(
         self,
@@ -2209,10 +2252,12 @@ class Reserved(_message.Message):
         id: _builtins.str = ...,
         model: _builtins.str = ...,
         usage: _run_pb2.Usage | None = ...,
+        request: _adapter_pb2.RecordedRequest | None = ...,
+        context_window: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "model", b"model", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_window", b"context_window", "id", b"id", "model", b"model", "request", b"request", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2225,16 +2270,26 @@ class ReservationEnded(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    REPLY_FIELD_NUMBER: _builtins.int
+    REPLY_BLOB_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
+    reply: _builtins.str
+    """As in Settle."""
+    @_builtins.property
+    def reply_blob(self) -> _payload_pb2.Blob:
+        """In its place, if it is large."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        reply: _builtins.str = ...,
+        reply_blob: _payload_pb2.Blob | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reply_blob", b"reply_blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "reply", b"reply", "reply_blob", b"reply_blob"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2304,6 +2359,7 @@ class Continued(_message.Message):
     CONTINUES_RUN_ID_FIELD_NUMBER: _builtins.int
     CLOCK_TIME_FIELD_NUMBER: _builtins.int
     START_TIME_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     """How many times the run has continued, this one included."""
     children: _builtins.int
@@ -2356,6 +2412,10 @@ class Continued(_message.Message):
     def start_time(self) -> _timestamp_pb2.Timestamp:
         """When it first started."""
 
+    @_builtins.property
+    def memory(self) -> _containers.RepeatedCompositeFieldContainer[_adapter_pb2.Remembered]:
+        """As in Admitted."""
+
     def __init__(
         self,
         *,
@@ -2375,10 +2435,11 @@ class Continued(_message.Message):
         continues_run_id: _builtins.str = ...,
         clock_time: _timestamp_pb2.Timestamp | None = ...,
         start_time: _timestamp_pb2.Timestamp | None = ...,
+        memory: _abc.Iterable[_adapter_pb2.Remembered] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "clock_time", b"clock_time", "input", b"input", "reused", b"reused", "start_time", b"start_time", "state", b"state", "state_payload", b"state_payload", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "budget", b"budget", "children", b"children", "clock_time", b"clock_time", "continues_run_id", b"continues_run_id", "count", b"count", "input", b"input", "paused", b"paused", "questions", b"questions", "reused", b"reused", "start_time", b"start_time", "state", b"state", "state_payload", b"state_payload", "total_usage", b"total_usage", "unread_sequences", b"unread_sequences", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "budget", b"budget", "children", b"children", "clock_time", b"clock_time", "continues_run_id", b"continues_run_id", "count", b"count", "input", b"input", "memory", b"memory", "paused", b"paused", "questions", b"questions", "reused", b"reused", "start_time", b"start_time", "state", b"state", "state_payload", b"state_payload", "total_usage", b"total_usage", "unread_sequences", b"unread_sequences", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,6 +10,7 @@ from google.protobuf import message as _message
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from runtree.v1 import action_pb2 as _action_pb2
+from runtree.v1 import adapter_pb2 as _adapter_pb2
 from runtree.v1 import event_pb2 as _event_pb2
 from runtree.v1 import payload_pb2 as _payload_pb2
 from runtree.v1 import run_pb2 as _run_pb2
@@ -179,6 +180,8 @@ class RunUpdate(_message.Message):
     CLEANUP_SECONDS_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    REMEMBERS_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     attempt: _builtins.int
@@ -203,6 +206,8 @@ class RunUpdate(_message.Message):
     """With `assigned`: the run's tenant."""
     user: _builtins.str
     """With `assigned`: the user who started its tree."""
+    remembers: _builtins.bool
+    """With `assigned`: the run is a turn of a conversation, so the action `remember` has an effect."""
     @_builtins.property
     def assigned(self) -> _run_pb2.RunSpec:
         """The run is this worker's: start its code from the top, with this spec."""
@@ -233,6 +238,10 @@ class RunUpdate(_message.Message):
         every step, and run one only after its outcome `due`.
         """
 
+    @_builtins.property
+    def memory(self) -> _containers.RepeatedCompositeFieldContainer[_adapter_pb2.Remembered]:
+        """With `assigned`: as in Admitted."""
+
     def __init__(
         self,
         *,
@@ -254,10 +263,12 @@ class RunUpdate(_message.Message):
         cleanup_seconds: _builtins.float = ...,
         tenant: _builtins.str = ...,
         user: _builtins.str = ...,
+        remembers: _builtins.bool = ...,
+        memory: _abc.Iterable[_adapter_pb2.Remembered] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "dropped", b"dropped", "kind", b"kind", "original", b"original", "outcome", b"outcome", "recorded", b"recorded", "resumed", b"resumed", "state", b"state", "state_payload", b"state_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "assigned", b"assigned", "attempt", b"attempt", "cleanup_seconds", b"cleanup_seconds", "dropped", b"dropped", "key_prefix", b"key_prefix", "kind", b"kind", "original", b"original", "original_tree_ids", b"original_tree_ids", "outcome", b"outcome", "parked", b"parked", "recorded", b"recorded", "resumed", b"resumed", "run_id", b"run_id", "state", b"state", "state_payload", b"state_payload", "stopping", b"stopping", "tenant", b"tenant", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "assigned", b"assigned", "attempt", b"attempt", "cleanup_seconds", b"cleanup_seconds", "dropped", b"dropped", "key_prefix", b"key_prefix", "kind", b"kind", "memory", b"memory", "original", b"original", "original_tree_ids", b"original_tree_ids", "outcome", b"outcome", "parked", b"parked", "recorded", b"recorded", "remembers", b"remembers", "resumed", b"resumed", "run_id", b"run_id", "state", b"state", "state_payload", b"state_payload", "stopping", b"stopping", "tenant", b"tenant", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["assigned", "outcome", "dropped", "recorded", "resumed", "original"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

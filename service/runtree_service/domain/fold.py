@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from runtree.v1.event_pb2 import RunEvent
 from runtree_service.domain import jobs
 from runtree_service.domain.budgets import reservations, usage
-from runtree_service.domain.calls import calls, retries, state, text
+from runtree_service.domain.calls import calls, memory, requests, retries, state, text
 from runtree_service.domain.children import family, polling, turns
 from runtree_service.domain.commands import answers, claims
 from runtree_service.domain.forks import tally
@@ -22,6 +22,8 @@ CONCEPTS = (
     retries.APPLY,
     text.APPLY,
     state.APPLY,
+    memory.APPLY,
+    requests.APPLY,
     usage.APPLY,
     reservations.APPLY,
     family.APPLY,

@@ -13,7 +13,7 @@ from runtree.v1.run_service_pb2 import GetRunResponse, PollChildrenResponse, Spa
 from runtree.v1.worker_service_pb2 import RecordedCall, RunUpdate
 from runtree.values import from_payload
 from runtree_service.domain.budgets.usage import Spent, budget_of
-from runtree_service.domain.calls import retries, text
+from runtree_service.domain.calls import memory, retries, text
 from runtree_service.domain.calls.calls import Call, Calls
 from runtree_service.domain.calls.state import State
 from runtree_service.domain.children.polling import WAITING_MODES
@@ -144,6 +144,9 @@ def assignment(run: Run) -> RunUpdate:
         update.parked, update.stopping = run.parked is not None, run.cleaning
     if Turn in run.slices and (state := run[Turn].state) is not None:
         update.state_payload.CopyFrom(state)
+    if memory.is_turn(run):
+        update.remembers = True
+        update.memory.extend(run[memory.Memory].inherited)
     if run.is_forked:
         update.original_tree_ids.extend(originals.tree_ids(run))
     return update
@@ -178,7 +181,11 @@ def outcome(run: Run, call: Call) -> Outcome:
     assert answer
     match answer.WhichOneof("kind"):
         case "step_finished":
-            return Outcome(call=call.number, step=answer.step_finished)
+            finished = Outcome(call=call.number, step=answer.step_finished)
+            if finished.step.tool:  # The code has these.
+                finished.step.ClearField("tool_arguments")
+                finished.step.ClearField("tool_arguments_blob")
+            return finished
         case "polled":
             return Outcome(call=call.number, poll=poll_response(run, answer.polled.children))
         case "announced" | "collected":

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pydantic_ai import messages as m
 from pydantic_ai.usage import RequestUsage
 
+from runtree.runs import SUMMARY_HEADING
 from runtree.v1.event_pb2 import RUNNER_MODEL, ModelResponded, ToolCall, ToolFinished
 from runtree.v1.run_pb2 import SPAWN_MODE_INLINE
 from runtree.values import from_payload
@@ -24,7 +25,6 @@ FORMAT = "pydantic-ai/2"
 PART_OVERHEAD = 16
 BYTES_PER_TOKEN = 3  # Prose has about four.
 SENT_FIELDS = ("content", "args", "tool_name", "tool_call_id", "signature")  # Of a part.
-SUMMARY = "[A summary of the conversation and the work so far]\n"
 STOPPED = "that turn ended during this call, so its outcome is unknown"
 NEVER_BEGUN = "that turn ended before this call was made"
 WITHHELD = "[left out: the model's provider refused it]"
@@ -57,7 +57,7 @@ def since_summary(run: Run, reply_bytes: int) -> list[m.ModelMessage]:
     messages = [message for _, exchange in unsummarised(run, reply_bytes) for message in exchange]
     if (event := run[Transcript].summary) is None:
         return [prompt(run), *messages]
-    summary = said(SUMMARY + event.summarized.text)
+    summary = said(SUMMARY_HEADING + event.summarized.text)
     return (
         [prompt(run), summary, *messages]
         if event.summarized.through_sequence

@@ -17,6 +17,7 @@ from runtree.v1.model_call_pb2 import GetModelCallResponse, ModelMessage
 from runtree_service.agents.model import history, inputs, step_calls, summaries, thoughts
 from runtree_service.agents.model.inputs import UNCUT, Plain
 from runtree_service.agents.model.memory import Memory, Said
+from runtree_service.agents.model.step_calls import StepCall
 from runtree_service.domain.fold import fold
 from runtree_service.domain.tree.tree import Tree, not_found
 
@@ -59,13 +60,29 @@ class Recollection:
         own = [event for event in events if event.run_id == run_id]
         if not own:
             raise not_found(run_id)
-        by_steps = deque(ModelCall(**fields, by_step=True) for fields in step_calls.of(own))
         async for call in self._by_the_model_loop(events, own, only):
-            while by_steps and by_steps[0].sequence < call.sequence:
-                yield by_steps.popleft()
             yield call
-        for call in by_steps:
-            yield call
+        for sequence, maker, made in await self._by_steps(own):
+            request = made.request() if only in (0, sequence) else {}
+            call = ModelCall(sequence, made.model, by_step=True, reused_from=maker, **request)
+            yield replace(call, reply=made.reply, error=made.error)
+
+    async def _by_steps(self, own: list[RunEvent]) -> list[tuple[int, str, StepCall]]:
+        """Each with its sequence in this run, and the run that made it if it is reused."""
+        calls, originals = step_calls.of(own), dict[str, tuple[str, list[StepCall]]]()
+        for run_id in own[0].spawned.original_run_ids if any(call.is_reused for call in calls) else ():
+            with suppress(NotFound):
+                theirs = [event for event in await self._events_of(tree_of(run_id)) if event.run_id == run_id]
+                for call in step_calls.of(theirs):
+                    if call.key and call.reply and not call.is_reused:
+                        maker, made = originals.setdefault(call.key, (run_id, []))
+                        made += [call] * (maker == run_id)
+        found = []
+        for call in calls:
+            unknown = "", [call] * bool(call.reply or not call.is_reused)
+            maker, made = originals.get(call.key, unknown) if call.is_reused else unknown
+            found += [(call.sequence, maker, each) for each in made]
+        return found
 
     async def _by_the_model_loop(
         self, events: list[RunEvent], own: list[RunEvent], only: int

@@ -11,7 +11,8 @@ from typing import Any, cast
 
 from pydantic_ai import messages as m
 
-from runtree_service.agents.model.history import SUMMARY, said
+from runtree.runs import SUMMARY_HEADING
+from runtree_service.agents.model.history import said
 
 EMPTY = "[empty]"
 # What stands between two messages of one side. None may suggest that anything was done.
@@ -38,7 +39,9 @@ def tidied(messages: Sequence[m.ModelMessage]) -> list[m.ModelMessage]:
 
 
 def _is_summary(request: m.ModelRequest) -> bool:
-    return any(isinstance(p, m.UserPromptPart) and str(p.content).startswith(SUMMARY) for p in request.parts)
+    return any(
+        isinstance(p, m.UserPromptPart) and str(p.content).startswith(SUMMARY_HEADING) for p in request.parts
+    )
 
 
 def _is_blank(part: m.ModelResponsePart) -> bool:

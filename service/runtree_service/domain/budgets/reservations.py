@@ -84,10 +84,13 @@ def charge(tree: Tree, run: Run, reservation: Reservation, used: Usage | None) -
     tree.record(run, call=reservation.step, model=reservation.model, usage_reported=used)
 
 
-def end(tree: Tree, run: Run, reservation_id: str, used: Usage | None, model: str = "") -> None:
+def end(
+    tree: Tree, run: Run, reservation_id: str, used: Usage | None, model: str = "", reply: str = ""
+) -> None:
     """For a step's. `model` is the one that answered."""
     if reservation := run[Reserved].own.get(reservation_id):
-        tree.record(run, call=reservation.step, reservation_ended=ReservationEnded(id=reservation_id))
+        ended = ReservationEnded(id=reservation_id, reply=reply)
+        tree.record(run, call=reservation.step, reservation_ended=ended)
         if used is None or used.ByteSize():
             charge(tree, run, reservation._replace(model=model or reservation.model), used)
 

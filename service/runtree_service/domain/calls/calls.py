@@ -89,7 +89,10 @@ def settle_step(tree: Tree, run: Run, action: Action, rules: Rules) -> None:
         checks.size(len(step.value), rules.limits.max_result_bytes, f"the value of step {step.name!r}")
         checks.size(len(step.exception), rules.limits.max_turn_bytes, f"the value of step {step.name!r}")
     except RuntreeError as error:
-        step = ev.StepFinished(name=step.name, error=Error(reason=error.reason, message=str(error)))
+        step.value = step.exception = b""
+        step.error.CopyFrom(Error(reason=error.reason, message=str(error)))
+    if len(step.tool_arguments) > rules.limits.max_result_bytes:
+        step.tool_arguments = ""
     tree.record(run, **identity(action), step_finished=step)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from runtree.v1.event_pb2 import Admitted, Queued, RunEvent
 from runtree.v1.payload_pb2 import Payload
+from runtree_service.domain.calls import memory
 from runtree_service.domain.calls.state import State
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Apply, Tree
@@ -38,8 +39,12 @@ def handed_on(earlier: Run) -> Admitted | str:
     """What an ended turn leaves to the next. One that never began gives the id of the turn before it."""
     if earlier.clock_started_at is None:
         return earlier.terms.previous_run_id
-    children = earlier[Conversations].latest
-    return Admitted(continues_run_id=earlier.id, state_payload=earlier[State].value, named_children=children)
+    return Admitted(
+        continues_run_id=earlier.id,
+        state_payload=earlier[State].value,
+        named_children=earlier[Conversations].latest,
+        memory=memory.of(earlier),
+    )
 
 
 def look_back(tree: Tree, run: Run) -> Admitted | str:

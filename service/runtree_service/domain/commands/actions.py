@@ -4,14 +4,14 @@ from runtree.errors import RuntreeError, from_proto, refusal
 from runtree.v1.action_pb2 import Action
 from runtree.v1.event_pb2 import MessageSent
 from runtree_service.domain.budgets import caps, reservations, usage
-from runtree_service.domain.calls import calls, retries, state, text
+from runtree_service.domain.calls import calls, memory, retries, state, text
 from runtree_service.domain.children import polling
 from runtree_service.domain.children.estimates import History
 from runtree_service.domain.commands import metering, spawning
 from runtree_service.domain.forks import calls as reuse
 from runtree_service.domain.forks import tally
 from runtree_service.domain.lifecycle import attempts, continuing, lifecycle, parking, wall
-from runtree_service.domain.questions import questions
+from runtree_service.domain.questions import approvals, questions
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.talk import mailbox
@@ -19,7 +19,10 @@ from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
 
 # What code may still do once its run is stopping. Its other calls are refused, and its reports dropped.
-CLEANUP_ACTIONS = ("step", "retry", "request", "cancel", "cleanup_attempt", "draw", "usage", "mismatch")
+CLEANUP_ACTIONS = (
+    *("step", "retry", "request", "cancel", "cleanup_attempt"),
+    *("draw", "usage", "remember", "mismatch"),
+)
 # After one of these the code is over.
 LAST_ACTIONS = ("finish", "continue_as_new")
 
@@ -89,6 +92,8 @@ def _act(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> N
             attempts.enforce_limits(tree, run, rules)
         case "state_payload":
             state.replace(tree, run, action.state_payload, rules, action.report)
+        case "remember":
+            memory.remember(tree, run, action.remember, rules)
         case "attempt":
             attempts.admit(tree, run, rules, action.attempt)
         case "cleanup_attempt":
@@ -143,6 +148,8 @@ def _call(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> 
                 tree.record(run, **call, message_sent=MessageSent())
             case "receive":
                 mailbox.receive(tree, run, action.receive, call)
+            case "ask" if action.ask.tool:
+                approvals.ask(tree, run, action.ask, rules, **call)
             case "ask":
                 questions.ask(tree, run, action.ask, rules, **call)
             case _:

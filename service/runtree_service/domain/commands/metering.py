@@ -10,7 +10,7 @@ from runtree.v1.action_pb2 import Action, Grant, Reserve, Settle
 from runtree.v1.event_pb2 import ModelInput, ModelRequested, ModelResponded, Reserved, Summarized
 from runtree.v1.run_pb2 import Error, Usage
 from runtree_service.domain.budgets import caps, reservations, top_ups, usage
-from runtree_service.domain.calls import calls, text
+from runtree_service.domain.calls import calls, requests, text
 from runtree_service.domain.lifecycle import attempts, lifecycle
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import ModelFacts, Rules
@@ -51,7 +51,8 @@ def reserve(tree: Tree, run: Run, action: Action, rules: Rules, own: OwnCall | N
         if lowered_by and request.whole and not run.done:
             _ask_for_whole(tree, run, read, facts, lowered_by, rules)
         elif not run.done and (worst := attempts.find_room(tree, run, read, facts, rules)):
-            _record(tree, run, action, Reserved(id=request.id, model=model, usage=worst), own, rules)
+            made = Reserved(id=request.id, model=model, usage=worst, context_window=facts.context_window)
+            _record(tree, run, action, made, own, rules)
     if worst is None:
         return Grant(id=request.id)
     grant = Grant(id=request.id, granted=True, lowered_by=lowered_by)
@@ -79,7 +80,8 @@ def settle(tree: Tree, run: Run, request: Settle, rules: Rules) -> None:
     """For a step's call."""
     if reservation := run[reservations.Reserved].own.get(request.id) if request.id else None:
         model, used = _bill(tree, reservation.model, request, rules)
-        reservations.end(tree, run, request.id, used, model)
+        fits = request.ByteSize() <= rules.limits.max_result_bytes
+        reservations.end(tree, run, request.id, used, model, request.reply if fits else "")
 
 
 def settle_own(
@@ -118,6 +120,8 @@ def _bill(tree: Tree, asked: str, request: Settle, rules: Rules) -> tuple[str, U
 
 def _record(tree: Tree, run: Run, action: Action, made: Reserved, own: OwnCall | None, rules: Rules) -> None:
     if own is None:
+        if recorded := requests.to_record(run, action.reserve.parts, rules):
+            made.request.CopyFrom(recorded)
         tree.record(run, call=action.during, reserved=made)
         return
     requested, sent = ModelRequested(model=made.model, reserved=made.usage, input=own.sent), own.sent

@@ -23,7 +23,7 @@ from runtree_service.domain.tree.tree import Tree
 # What a reused run needs for its result and its transcript, and to be forked in its turn.
 COPIED = frozenset(
     {
-        *("announced", "collected", "child_finished", "step_finished", "state_changed"),
+        *("announced", "collected", "child_finished", "step_finished", "state_changed", "remembered"),
         *("model_responded", "tool_finished", "prompted", "summarized"),
     }
 )

@@ -14,7 +14,7 @@ from runtree_service.domain import views
 from runtree_service.domain.budgets import reservations
 from runtree_service.domain.budgets.caps import Spare
 from runtree_service.domain.budgets.usage import Spent
-from runtree_service.domain.calls import text
+from runtree_service.domain.calls import memory, text
 from runtree_service.domain.calls.state import State
 from runtree_service.domain.children import terms
 from runtree_service.domain.children.turns import Turn
@@ -72,6 +72,7 @@ def begin_anew(tree: Tree, attempt: int) -> None:
         attempt=attempt,
         paused=run.paused,
         continues_run_id=run[Turn].continues,
+        memory=memory.of(run),
     )
     large.copy_text(spec, continued.input, "prompt")
     continued.clock_time.FromMicroseconds(run.clock_started_at)
@@ -111,7 +112,7 @@ def as_own_tree(events: list[ev.RunEvent]) -> list[ev.RunEvent]:
         first.spawned.spec.budget.CopyFrom(carried.budget)
     for arrival in arrivals:
         arrival.reused = True
-    admitted = ev.Admitted(continues_run_id=carried.continues_run_id)
+    admitted = ev.Admitted(continues_run_id=carried.continues_run_id, memory=carried.memory)
     if carried.HasField("state_payload"):
         admitted.state_payload.CopyFrom(carried.state_payload)
     began = ev.RunEvent(run_id=first.run_id, sequence=events[at].sequence, admitted=admitted)

@@ -4,9 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from runtree.errors import RuntreeError
 from runtree.v1 import talk_pb2 as pb
+from runtree.v1.action_pb2 import Ask
 from runtree.v1.event_pb2 import ToolCall
+from runtree.v1.payload_pb2 import Payload
 from runtree.values import from_payload, to_payload
+from runtree_service import schemas
 from runtree_service.domain.questions import questions
 from runtree_service.domain.questions.questions import Asked
 from runtree_service.domain.rules import checks
@@ -27,6 +31,8 @@ def request(
     needs_other_user: bool,
     may_have_run: bool,
     rules: Rules,
+    /,
+    **identity: Any,
 ) -> Asked:
     run.require_live()
     tree.require_room(rules.limits)
@@ -43,7 +49,19 @@ def request(
     if may_have_run:
         question.text = f"{MAY_HAVE_RUN} {question.text}"
     checks.size(question.ByteSize(), rules.limits.max_turn_bytes, "arguments")
-    return questions.raise_question(tree, run, question, rules)
+    return questions.raise_question(tree, run, question, rules, **identity)
+
+
+def ask(tree: Tree, run: Run, /, asked: Ask, rules: Rules, **identity: Any) -> None:
+    """For a framework's tool. That checks other arguments too, so a schema of no use here is left out."""
+    checks.name(asked.tool, "tool")
+    arguments = checks.mapping(Payload(json=asked.tool_arguments), rules.limits.max_turn_bytes, "arguments")
+    try:
+        schema = checks.mapping(asked.schema_payload, rules.limits.max_schema_bytes, "schema")
+        schemas.check(schema, "schema")
+    except RuntreeError:
+        schema = {}
+    request(tree, run, ToolCall(name=asked.tool), arguments, schema, False, False, rules, **identity)
 
 
 def approved_arguments(question: pb.Question, answer: pb.Answer) -> dict[str, Any]:

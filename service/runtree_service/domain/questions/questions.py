@@ -16,6 +16,9 @@ from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Apply, Tree
 
+# Code asks these as calls of its own.
+CALL_KINDS = (pb.QUESTION_KIND_ASK, pb.QUESTION_KIND_TOOL)
+
 
 @dataclass(slots=True, eq=False)
 class Asked:
@@ -132,7 +135,7 @@ def reuse(tree: Tree, run: Run, /, question: pb.Question, answer: pb.Answer, **c
 
 def close(tree: Tree, run: Run, asked: Asked, answer: pb.Answer, **effects: Any) -> None:
     answer.question_id = asked.question.question_id
-    answers_call = asked.question.kind == pb.QUESTION_KIND_ASK and answer.verdict != pb.VERDICT_WITHDRAWN
+    answers_call = asked.question.kind in CALL_KINDS and answer.verdict != pb.VERDICT_WITHDRAWN
     closed = ev.QuestionClosed(answer=answer, **effects)
     tree.record(run, call=asked.call if answers_call else 0, question_closed=closed)
 
@@ -144,7 +147,8 @@ def withdraw(tree: Tree, run: Run, questions: list[Asked]) -> None:
 
 def withdraw_those_of_code(tree: Tree, run: Run) -> None:
     """For when its code is over, and the run is not."""
-    withdraw(tree, run, [*open_ones(run, pb.QUESTION_KIND_ASK), *open_ones(run, pb.QUESTION_KIND_SECRET)])
+    for kind in (*CALL_KINDS, pb.QUESTION_KIND_SECRET):
+        withdraw(tree, run, open_ones(run, kind))
 
 
 def _count(run: Run, change: int) -> None:
@@ -159,7 +163,7 @@ def _asked(tree: Tree, run: Run, event: ev.RunEvent) -> None:
     own.open_by_kind[question.kind][question.question_id] = asked
     if question.tool_call_id:
         own.by_tool_call[question.tool_call_id, question.kind] = asked
-    elif question.kind == pb.QUESTION_KIND_ASK:
+    elif question.kind in CALL_KINDS:
         own.by_call[event.call] = asked
         calls.waiting(tree, run, event)
     elif question.secret:

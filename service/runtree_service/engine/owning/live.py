@@ -30,6 +30,8 @@ T = TypeVar("T")
 IN_PROCESS = (RUNNER_CODE, RUNNER_MODEL, RUNNER_JOB)
 # A step's record waits this long to share the run's next commit, unless someone needs it sooner.
 STEP_SECONDS = 0.002
+# So does what comes just before or after it.
+STEP_KINDS = frozenset({"step_finished", "reservation_ended", "usage_reported", "remembered"})
 # How long a caller waits for a commit before it is told to try again.
 COMMIT_SECONDS = 10
 # A larger backlog goes in several commits. One command's events always stay together.
@@ -179,7 +181,7 @@ class LiveTree:
         if tree.bytes_ever - self._bytes_at_cut > APPEND_BYTES:
             self._cut()
         if not self._committing:
-            if self._replies or not all(event.HasField("step_finished") for event in tree.pending):
+            if self._replies or not all(event.WhichOneof("kind") in STEP_KINDS for event in tree.pending):
                 self._commit()
             elif tree.pending and not self._step_timer:
                 self._step_timer = asyncio.get_running_loop().call_later(STEP_SECONDS, self._commit)

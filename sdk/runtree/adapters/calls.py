@@ -1,0 +1,116 @@
+"""A framework's work as steps. Each is known by its section, its name, `known_by`, and its order."""
+
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import ContextVar
+from functools import partial
+from types import MappingProxyType
+from typing import Any, TypedDict, Unpack
+
+from runtree.adapters.sections import in_step
+from runtree.adapters.threads import in_thread
+from runtree.agents.policies import Policy, marks_of
+from runtree.errors import RuntreeError, refusal
+from runtree.replay.calls import Call
+from runtree.replay.old_digests import OldDigest
+from runtree.running.invoke import running
+from runtree.v1.event_pb2 import StepFinished
+
+ONCE = Policy()
+DEFAULT_RETRIES = 2  # As OpenAI's and Anthropic's SDKs have it.
+NOTHING: Mapping[str, object] = MappingProxyType({})
+
+_streams: ContextVar[bool] = ContextVar("streams", default=False)
+
+
+class Unfinished(Exception):
+    """A reply broke off or was cut short. `model_call` takes back its text, and tries again."""
+
+
+class Identity(TypedDict, total=False):
+    """The keyword arguments that all steps take."""
+
+    known_by: Mapping[str, object]
+    unseen: Sequence[object]
+    old_digest: Callable[[], OldDigest]  # For an adapter that has records in store format 2.
+
+
+async def step(name: str, body: Callable[[], Any], **identity: Unpack[Identity]) -> Any:
+    """For work that is neither a model's nor a tool's. It gives what `body` does, as JSON decodes that."""
+    return await _record(name, body, ONCE, None, identity)
+
+
+async def model_call(
+    name: str,
+    send: Callable[[], Awaitable[object]],
+    *,
+    retries: int = DEFAULT_RETRIES,
+    streams: bool = True,
+    **identity: Unpack[Identity],
+) -> Any:
+    """`send` makes the request under a `Meter`, and gives the whole reply as JSON data."""
+    streams = streams and not in_step()
+
+    async def attempt() -> object:
+        token = _streams.set(streams)
+        try:
+            return await send()
+        finally:
+            _streams.reset(token)
+
+    # With no retries, a reply that a budget cut is still asked for again, once a person has raised it.
+    policy = Policy(attempts=1 + max(retries, 1), retry_on=Unfinished)
+    try:
+        return await _record(name, attempt, policy, StepFinished(model_call=True), identity)
+    except RuntreeError as error:  # So that the run fails with this reason, and not with STEP_ERROR.
+        raise refusal(error.reason, error.message, error.field) from None
+
+
+def write(text: str) -> bool:
+    """Streams a piece of a reply to watchers, from within its `model_call`. Returns whether it has."""
+    if is_written := bool(text and _streams.get()):
+        running.get().ctx.emit(_storable(text))
+    return is_written
+
+
+async def tool_call(
+    tool: str,
+    arguments: object,
+    run: Callable[[], Any],
+    *,
+    call_id: str = "",
+    function: Callable[..., Any] | None = None,
+    name: str = "",
+    **identity: Unpack[Identity],
+) -> Any:
+    """`run` gives the result as JSON data. What @step says on the user's `function` applies.
+
+    The step is named after the tool, and known by the tool, the arguments and the id, unless told otherwise.
+    """
+    text = running.get().journal.secrets.masked(arguments_as_json(arguments))
+    about = StepFinished(tool=_storable(tool), tool_call_id=_storable(call_id), tool_arguments=text)
+    identity.setdefault("known_by", {"tool": tool, "arguments": arguments, "id": call_id})
+    return await _record(name or tool, run, marks_of(function).policy if function else ONCE, about, identity)
+
+
+def arguments_as_json(arguments: object) -> str:
+    return _storable(json.dumps(arguments, ensure_ascii=False, separators=(",", ":"), default=str))
+
+
+async def _record(
+    name: str, body: Callable[[], Any], policy: Policy, about: StepFinished | None, identity: Identity
+) -> Any:
+    is_async = inspect.iscoroutinefunction(body)
+    if in_step():
+        value = body() if is_async else await in_thread(body)
+        return await value if inspect.isawaitable(value) else value
+    ctx, journal = running.get()
+    known = journal.digester.of_values(identity.get("known_by", NOTHING).items(), identity.get("unseen", ()))
+    # Opaque, since what a framework asks follows from all that came before.
+    call = Call("", known._replace(opaque=True), old_digest=identity.get("old_digest"), about=about)
+    return await ctx._step(call, name, partial(policy.attempt, body, is_async), policy, None)
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
