@@ -1,73 +1,101 @@
-"""One pydantic-ai agent, made durable by Runtree and by pydantic-ai's own DBOS integration.
+"""One agent with five tool calls: with no durability, with Runtree's adapter, and with its framework's own way.
 
-`python -m benchmarks.durable SYSTEM TARGET` measures one of them, and prints its figures as JSON.
+`python -m benchmarks.durable CONTENDER [DATABASE]` measures one of them, and prints its figures as JSON.
+Each runs in that one process, so its CPU time is all but the database's.
 """
 
 import asyncio
 import json
 import sys
+import time
 import uuid
+from contextlib import asynccontextmanager
 from functools import partial
 
-from benchmarks.harness import ROOT, Row, alternate, expect, in_own_process, median_ms, per_second, server
-from runtree import Client
+import runtree
+from benchmarks.harness import Row, alternate, expect, in_own_process, median_ms, per_second
 
 RUNS_AT_ONCE, LOAD_SECONDS = 32, 8
+# Each framework's contenders: the plain agent, ours, and the peer with its name.
+FRAMEWORKS = {"A pydantic-ai agent": ("pydantic_plain", "pydantic_runtree", "pydantic_dbos", "DBOS")}
 
 
-async def measure(run_agent):
+async def measure(contender, url):
+    runs = 0
+
     async def one():
-        tag = uuid.uuid4().hex
+        nonlocal runs
+        tag, runs = uuid.uuid4().hex, runs + 1
         expect(await run_agent(tag), tag + "+++++")
 
-    await one()
-    return {
-        "single_ms": await median_ms(one),
-        "runs_per_s": await per_second(one, RUNS_AT_ONCE, LOAD_SECONDS),
-    }
+    async with contender(url) as run_agent:
+        await one()
+        single_ms = await median_ms(one)
+        runs, began = 0, time.process_time()
+        runs_per_s = await per_second(one, RUNS_AT_ONCE, LOAD_SECONDS)
+        cpu_ms = (time.process_time() - began) * 1000 / runs
+    return {"single_ms": single_ms, "runs_per_s": runs_per_s, "cpu_ms": cpu_ms}
 
 
-async def runtree(address):
+@asynccontextmanager
+async def embedded(agent, url):
     async def run_agent(tag):
-        return (await client.run("five_tools", tag)).final_text
+        return (await client.run(agent, tag)).final_text
 
-    async with Client(address) as client:
-        return await measure(run_agent)
+    async with runtree.embed(agent, db=url) as client:
+        yield run_agent
 
 
-async def dbos(url):
-    """In this process, with no queue. Its integration records a tool call only if the tool is a step."""
+@asynccontextmanager
+async def pydantic_plain(url):
+    from benchmarks.pydantic_agents.five_tools import build, extend
+
+    built = build(extend)
+
+    async def run_agent(tag):
+        return (await built.run(tag)).output
+
+    yield run_agent
+
+
+def pydantic_runtree(url):
+    from benchmarks.pydantic_agents.five_tools import five_tools
+
+    return embedded(five_tools, url)
+
+
+@asynccontextmanager
+async def pydantic_dbos(url):
+    """With no queue. Its integration records a tool call only if the tool is a step."""
     from dbos import DBOS
     from pydantic_ai.durable_exec.dbos import DBOSDurability
 
     from benchmarks.pydantic_agents.five_tools import build, extend
 
     DBOS(config={"name": "durable", "system_database_url": url, "log_level": "ERROR"})
-    built = build(DBOSDurability(), DBOS.step()(extend))
+    built = build(DBOS.step()(extend), DBOSDurability())
 
     @DBOS.workflow()
     async def run_agent(tag):
         return (await built.run(tag)).output
 
     DBOS.launch()
-    return await measure(run_agent)
+    yield run_agent
 
 
 async def durable(postgres):
-    measured = partial(in_own_process, "benchmarks.durable")
+    def measured(contender):
+        return in_own_process("benchmarks.durable", contender, postgres.new_database())
 
-    async def ours():
-        with server(postgres.new_database(), ROOT / "benchmarks/pydantic_agents") as running:
-            return await measured("runtree", running.address)
-
-    found = await alternate(dbos=lambda: measured("dbos", postgres.new_database()), runtree=ours)
-
-    def row(workload, figure, unit, **target):
-        return Row(workload, unit, found["runtree"][figure], found["dbos"][figure], "DBOS", **target)
-
-    yield row("A pydantic-ai agent with five tool calls", "runs_per_s", "runs/s", at_least=2)
-    yield row("The same, one at a time", "single_ms", "ms")
+    for agent, (*contenders, peer) in FRAMEWORKS.items():
+        found = await alternate(**{name: partial(measured, name) for name in contenders})
+        plain, ours, theirs = (found[name] for name in contenders)
+        added = [each["cpu_ms"] - plain["cpu_ms"] for each in (ours, theirs)]
+        yield Row(f"{agent} with five tool calls", "runs/s", ours["runs_per_s"], theirs["runs_per_s"], peer)
+        yield Row(f"{agent}, CPU added to the plain agent's", "ms", *added, peer, at_most=0.5)
+        yield Row(f"{agent}, one at a time", "ms", ours["single_ms"], theirs["single_ms"], peer, at_most=1)
 
 
 if __name__ == "__main__":
-    print(json.dumps(asyncio.run({"runtree": runtree, "dbos": dbos}[sys.argv[1]](sys.argv[2]))), flush=True)
+    name, url = [*sys.argv[1:], ""][:2]
+    print(json.dumps(asyncio.run(measure(globals()[name], url))), flush=True)

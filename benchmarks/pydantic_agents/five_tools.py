@@ -19,11 +19,11 @@ async def extend(text: str) -> str:
     return text + "+"
 
 
-def build(durability, tool):
-    return Agent(FunctionModel(respond), name="five_tools", tools=[tool], capabilities=[durability])
+def build(tool, *durability):
+    return Agent(FunctionModel(respond), name="five_tools", tools=[tool], capabilities=durability)
 
 
-built = build(Durable(), extend)
+built = build(extend, Durable())
 
 
 @agent

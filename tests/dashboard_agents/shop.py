@@ -3,11 +3,12 @@
 import asyncio
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from runtree import RuntreeError, Spec, agent, step, tool
+from runtree import RuntreeError, Spec, adapters, agent, step, tool
 
 
 @tool(approval=True)
@@ -50,6 +51,12 @@ async def order(ctx, job: Order):
 async def relay(ctx, prompt):
     """Hands the rest of its prompt to the agent that its first word names."""
     return (await ctx.spawn(*prompt.split(" ", 1))).value
+
+
+@agent
+async def diarist(ctx, prompt):
+    async with adapters.remember("diary", SimpleNamespace(close=lambda messages, note: messages)) as memory:
+        memory.save([prompt])
 
 
 @agent

@@ -7,6 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx2
 
+from tests.support.wires import as_whole
+
 
 class Gateway(ThreadingHTTPServer):
     """While `canned` has any (status, headers, body), it answers with those instead."""
@@ -58,29 +60,4 @@ class _Handler(BaseHTTPRequestHandler):
         response = self.server.upstream.post(path, json=body | usage | {"stream": True})
         if response.is_error:
             return response.status_code, {}, response.json()
-        events = [json.loads(line[5:]) for line in response.text.splitlines() if line.startswith("data: {")]
-        return 200, {}, WHOLE[path](events)
-
-
-def _chat(chunks):
-    choices = [choice for chunk in chunks for choice in chunk["choices"]]
-    message = {"role": "assistant", "content": "".join(c["delta"].get("content") or "" for c in choices)}
-    return chunks[-1] | {"object": "chat.completion", "choices": [choices[-1] | {"message": message}]}
-
-
-def _responses(events):
-    items = [event["item"] for event in events if event["type"] == "response.output_item.added"]
-    for index, item in enumerate(items):
-        text = "".join(event.get("delta", "") for event in events if event.get("output_index") == index)
-        content = [{"type": "output_text", "text": text, "annotations": []}]
-        item |= {"content": content} if item["type"] == "message" else {"arguments": text}
-    return events[-1]["response"] | {"output": items}
-
-
-def _messages(events):
-    message, text = events[0]["message"], "".join(e.get("delta", {}).get("text", "") for e in events)
-    usage = message["usage"] | events[-2]["usage"]
-    return message | events[-2]["delta"] | {"content": [{"type": "text", "text": text}], "usage": usage}
-
-
-WHOLE = {"/v1/chat/completions": _chat, "/v1/responses": _responses, "/v1/messages": _messages}
+        return 200, {}, as_whole(path, response.text)

@@ -1,5 +1,6 @@
 """The one fake: a model provider on loopback, which keeps its own ledger."""
 
+import io
 import json
 import math
 import select
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support import documents, makers
-from tests.support.wires import WIRES
+from tests.support.wires import WIRES, as_whole
 
 # A server's runtree.toml, for a model that costs 2 micros per input token and 10 per output token.
 CONFIG = """
@@ -20,6 +21,7 @@ id = "loopback:fake"
 input_price = 2
 output_price = 10
 """
+NO_CAP = 10**6
 TOO_LONG = "the request exceeds the context window"
 
 
@@ -69,7 +71,7 @@ class Request:
     @property
     def cap(self):
         names = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-        return next(self.body[name] for name in names if name in self.body)
+        return next((self.body[name] for name in names if name in self.body), NO_CAP)
 
     @property
     def turn(self):
@@ -89,6 +91,7 @@ class Provider:
         self.counts = []  # Requests that only asked for their tokens to be counted.
         self.cache = {}
         self.window = math.inf  # In tokens.
+        self.can_answer_whole = False  # Otherwise it streams, also when it is not asked to.
         self._http = _Http(("127.0.0.1", 0), _Handler)
         self._http.provider = self
         self.url = f"http://127.0.0.1:{self._http.server_port}/v1"
@@ -165,13 +168,22 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self, request, reply):
         self.send_response(reply.status)
-        kind = "text/event-stream" if reply.status == 200 else "application/json"
+        is_whole = self.server.provider.can_answer_whole and not request.body.get("stream")
+        kind = "text/event-stream" if reply.status == 200 and not is_whole else "application/json"
         for name, value in {"Content-Type": kind, **reply.headers}.items():
             self.send_header(name, value)
         self.end_headers()
         if reply.status != 200:
             self.wfile.write(json.dumps({"error": {"message": reply.text or "refused"}}).encode())
-            return
+        elif is_whole:
+            wire, self.wfile = self.wfile, io.BytesIO()
+            self._stream(request, reply)
+            stream, self.wfile = self.wfile.getvalue().decode(), wire
+            wire.write(json.dumps(as_whole(self.path.partition("?")[0], stream)).encode())
+        else:
+            self._stream(request, reply)
+
+    def _stream(self, request, reply):
         if reply.events is not None:
             for event in reply.events:
                 name = f"event: {event['type']}\n" if "type" in event else ""

@@ -17,12 +17,17 @@ def responses(request, reply, text):
         "tools": [],
     }
     yield {"type": "response.created", "response": response | {"status": "in_progress"}}
+    output = []
     if text:
         item = {"type": "message", "id": "msg_1", "role": "assistant", "status": "in_progress", "content": []}
         yield {"type": "response.output_item.added", "output_index": 0, "item": item}
         where = {"item_id": "msg_1", "output_index": 0, "content_index": 0, "logprobs": []}
         for piece in _pieces(text):
             yield {"type": "response.output_text.delta", "delta": piece, **where}
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        output.append(item | {"status": "completed", "content": content})
+        if reply.then != "cut":
+            yield {"type": "response.output_item.done", "output_index": 0, "item": output[-1]}
     for n, (name, arguments) in enumerate(reply.calls, bool(text)):
         item = {
             "type": "function_call",
@@ -34,6 +39,9 @@ def responses(request, reply, text):
         where = {"item_id": f"fc_{n}", "output_index": n}
         for piece in _pieces(json.dumps(arguments)):
             yield {"type": "response.function_call_arguments.delta", "delta": piece, **where}
+        output.append(item | {"status": "completed", "arguments": json.dumps(arguments)})
+        if reply.then != "cut":
+            yield {"type": "response.output_item.done", "output_index": n, "item": output[-1]}
     if reply.then == "cut":
         return
     reason = reply.reason or ("max_output_tokens" if text != reply.text else "completed")
@@ -46,7 +54,7 @@ def responses(request, reply, text):
         "output_tokens_details": {"reasoning_tokens": request.reasoning_tokens},
         "total_tokens": request.input_tokens + request.output_tokens,
     }
-    yield {"type": f"response.{status}", "response": response | {"status": status}}
+    yield {"type": f"response.{status}", "response": response | {"status": status, "output": output}}
 
 
 def messages(request, reply, text):
@@ -84,6 +92,33 @@ def messages(request, reply, text):
 
 def _pieces(text):
     return [text[: len(text) // 2], text[len(text) // 2 :]]
+
+
+def as_whole(path, stream):
+    """The response that has what this stream has."""
+    events = [json.loads(line[5:]) for line in stream.splitlines() if line.startswith("data: {")]
+    whole = {"/v1/responses": lambda events: events[-1]["response"], "/v1/messages": _whole_message}
+    return whole.get(path, _whole_chat)(events)
+
+
+def _whole_chat(chunks):
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    message = {"role": "assistant", "content": "".join(c["delta"].get("content") or "" for c in choices)}
+    if calls := choices[-1]["delta"].get("tool_calls"):
+        message |= {"tool_calls": calls, "content": message["content"] or None}
+    return chunks[-1] | {"object": "chat.completion", "choices": [choices[-1] | {"message": message}]}
+
+
+def _whole_message(events):
+    message, blocks = events[0]["message"], [e["content_block"] for e in events if "content_block" in e]
+    for event in (event for event in events if event["type"] == "content_block_delta"):
+        [(field, piece)] = [each for each in event["delta"].items() if each[0] != "type"]
+        blocks[event["index"]][field] = blocks[event["index"]].get(field, "") + piece
+    for block in (block for block in blocks if "partial_json" in block):
+        block["input"] = json.loads(block.pop("partial_json"))
+    return (
+        message | events[-2]["delta"] | {"content": blocks, "usage": message["usage"] | events[-2]["usage"]}
+    )
 
 
 WIRES = {"/v1/responses": responses, "/v1/messages": messages}

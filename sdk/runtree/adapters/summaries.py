@@ -12,7 +12,7 @@ Role = Literal["user", "assistant", "tool"]
 
 BYTES_PER_TOKEN = 3  # Prose has about four.
 # Shares of the window: a history that is too long, its end that stays as it is, a summary, one call's input.
-FULL, KEPT, SUMMARY, READ = 0.6, 0.15, 0.15, 0.6
+FULL, KEPT, SUMMARY, READ = 0.6, 0.15, 0.15, 0.7
 # Files hardly count as text, but have to be stored.
 FULL_BYTES = MAX_VALUE_BYTES // 4
 

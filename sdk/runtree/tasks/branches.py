@@ -1,6 +1,7 @@
 """A branch is a task of a run's code, outside steps: one that can make calls."""
 
 import asyncio
+import functools
 import re
 import sys
 import types
@@ -112,12 +113,19 @@ def site_of_call(home: dict[str, Any]) -> tuple[str, int] | None:
 def line_on_stack(home: dict[str, Any]) -> tuple[str, int] | None:
     """The innermost line of the agent's own code in the present task."""
     frame: types.FrameType | None = sys._getframe(1)
+    package = _package(home)
     while frame and frame.f_code is not drive.__code__:
-        is_plumbing = _package(frame.f_globals) in (*OWN_PACKAGES, "asyncio", "contextlib")
-        if not (is_plumbing or is_library(frame, home)):
+        if _is_agents_own(frame.f_code.co_filename, frame.f_globals.get("__name__", ""), package):
             return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return None
+
+
+@functools.lru_cache(maxsize=4096)  # A framework's stack is deep, and is walked for each of its tasks.
+def _is_agents_own(file: str, module: object, home_package: str) -> bool:
+    if (package := str(module).partition(".")[0]) in (*OWN_PACKAGES, "asyncio", "contextlib"):
+        return False
+    return package == home_package or not INSTALLED.search(file)
 
 
 def _package(module_globals: dict[str, Any]) -> str:

@@ -109,7 +109,8 @@ class _Host:
     def attempt(self, step: Call) -> AbstractAsyncContextManager[Permit]:
         if step.limit or self.backlog is not None:
             return self._attempt_in_turn(step)
-        return self._execution.attempt(step.number, cleans_up=lambda: step.cleans_up)
+        reserves = step.about is not None and step.about.model_call
+        return self._execution.attempt(step.number, cleans_up=lambda: step.cleans_up, reserves=reserves)
 
     @asynccontextmanager
     async def _attempt_in_turn(self, step: Call) -> AsyncIterator[Permit]:

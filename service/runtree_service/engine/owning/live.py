@@ -31,7 +31,9 @@ IN_PROCESS = (RUNNER_CODE, RUNNER_MODEL, RUNNER_JOB)
 # A step's record waits this long to share the run's next commit, unless someone needs it sooner.
 STEP_SECONDS = 0.002
 # So does what comes just before or after it.
-STEP_KINDS = frozenset({"step_finished", "reservation_ended", "usage_reported", "remembered"})
+STEP_KINDS = frozenset(
+    {"steps_requested", "step_finished", "reservation_ended", "usage_reported", "remembered"}
+)
 # How long a caller waits for a commit before it is told to try again.
 COMMIT_SECONDS = 10
 # A larger backlog goes in several commits. One command's events always stay together.

@@ -106,9 +106,17 @@ class Execution:
 
     @asynccontextmanager
     async def attempt(
-        self, key: Key, limit: str = "", own: Queue | None = None, cleans_up: Callable[[], bool] = bool
+        self,
+        key: Key,
+        limit: str = "",
+        own: Queue | None = None,
+        cleans_up: Callable[[], bool] = bool,
+        reserves: bool = False,
     ) -> AsyncIterator[Permit]:
-        """Around anything with an effect: a step, a model call, a tool call. A halted run holds no permit."""
+        """Around anything with an effect: a step, a model call, a tool call. A halted run holds no permit.
+
+        One that `reserves` before it has any effect waits for the commit of that, and not for one more.
+        """
         tenant = self.run.terms.tenant
 
         def may_start() -> bool:
@@ -131,7 +139,8 @@ class Execution:
                     admitted = self.decide(
                         attempts.admit, self.rules, key if isinstance(key, int) else 0, cleans_up()
                     )
-                    await self.cleared(even_if_done=True)
+                    if not (admitted and reserves):
+                        await self.cleared(even_if_done=True)
                     if admitted and may_start():
                         permit.on_start()
                         yield permit
