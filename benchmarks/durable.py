@@ -1,4 +1,4 @@
-"""One agent with five tool calls: with no durability, with Runtree's adapter, and with its framework's own way.
+"""One agent with five tool calls: plain, with Runtree's adapter, and durable in its framework's own way.
 
 `python -m benchmarks.durable CONTENDER [DATABASE]` measures one of them, and prints its figures as JSON.
 Each runs in that one process, so its CPU time is all but the database's.

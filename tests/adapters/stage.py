@@ -1,4 +1,4 @@
-"""An engine that can crash at a chosen commit, with one framework's agents, a strict provider and the shop."""
+"""An engine that can crash at any commit, with one framework's agents, a strict provider and the shop."""
 
 import asyncio
 import importlib

@@ -68,6 +68,7 @@ async def turns(code, *prompts):
         return [(await sim.run(code, prompt, conversation="c")).value for prompt in prompts]
 
 
+@pytest.mark.slow
 async def test_sync_nodes_in_threads_keep_their_own_records_through_any_crash():
     def node(name):
         with adapters.section("a node", {"name": name}):
@@ -262,8 +263,8 @@ async def test_a_large_memory_is_stored_outside_the_events():
     async def talker(ctx, prompt):
         return len((await echo.run(prompt * 40_000)).output)
 
-    settings = {"models": {"f": {"id": "openai:function:respond:", "context_window": 10**6}}}
-    async with simulate(talker, **settings) as sim:
+    model = {"id": "openai:function:respond:", "context_window": 10**6, "input_price": 1, "output_price": 1}
+    async with simulate(talker, models={"roomy": model}) as sim:
         runs = [await sim.start(talker, prompt, conversation="c") for prompt in "abc"]
         assert [(await run.result()).value for run in runs] == [40_000, 80_001, 120_002]
         assert max(event.admitted.ByteSize() for event in await all_events(runs[-1])) < 64 * 1024

@@ -1,4 +1,4 @@
-"""What every adapter does. One joins with a file `agents/with_NAME.py` or `.ts`: see docs/guides/adapters.md."""
+"""What every adapter does. One joins with a file `agents/with_NAME.py` or `.ts`, as its guide says."""
 
 import itertools
 import json
@@ -190,7 +190,8 @@ async def test_a_retry_pays_only_for_what_failed_and_its_transcript_has_it_all(s
     stage.provider.answer = lambda r: Reply("no", status=403) if len(results(r)) == 2 else obediently(r)
     assert (await stage.result(run := await stage.start("Go a b"))).status == Status.FAILED
     stage.reset()
-    assert (await stage.result(retry := await run.fork())).final_text == "Go A B"
+    retry = await run.fork()
+    assert (await stage.result(retry)).final_text == "Go A B"
     assert (len(stage.provider.requests), stage.shop.calls) == (1, [])
     shown = [(len(call.messages), call.reused_from) for call in await model_calls(stage, retry)]
     assert shown == [(1, run.run_id), (3, run.run_id), (5, "")]
