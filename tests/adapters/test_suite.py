@@ -188,7 +188,8 @@ async def test_a_reply_that_a_budget_cuts_is_asked_for_again_once_a_person_raise
 
 async def test_a_retry_pays_only_for_what_failed_and_its_transcript_has_it_all(stage):
     stage.provider.answer = lambda r: Reply("no", status=403) if len(results(r)) == 2 else obediently(r)
-    assert (await stage.result(run := await stage.start("Go a b"))).status == Status.FAILED
+    run = await stage.start("Go a b")
+    assert (await stage.result(run)).status == Status.FAILED
     stage.reset()
     retry = await run.fork()
     assert (await stage.result(retry)).final_text == "Go A B"
@@ -225,7 +226,8 @@ async def test_the_next_turn_knows_what_a_cancelled_one_did(stage, turn):
 async def test_a_failed_turn_is_remembered_and_its_retry_takes_its_place(stage, turn):
     await stage.result(await turn("One"))
     stage.provider.answer = lambda r: Reply("no", status=403) if results(r) else obediently(r)
-    assert (await stage.result(failed := await turn("Two a"))).status == Status.FAILED
+    failed = await turn("Two a")
+    assert (await stage.result(failed)).status == Status.FAILED
     stage.provider.answer = obediently
     assert (await stage.result(await failed.fork())).final_text == "Two A"
     stage.provider.answer = lambda r: Reply("no", status=403) if "B" in results(r) else obediently(r)
