@@ -23,14 +23,18 @@ def to_json(message: Message) -> str:
 
 
 def to_dict(message: Message) -> dict[str, Any]:
-    """For readers of plain JSON: each value is there once and exactly, in the place of its view."""
+    """For readers of plain JSON: each value is there once and exactly, in the place of its view.
+
+    One that was left out keeps its payload, which names its blob.
+    """
     if structs.slots(message):
         for slot in structs.slots(message := copy.deepcopy(message)):
             if slot.payload.json:
                 slot.clear_view()
     fields = _as_protobuf_has_it(message)
     for holder, view, _ in _views(fields, message.DESCRIPTOR):
-        if payload := holder.pop(f"{view.json_name}Payload", None):
+        name = f"{view.json_name}Payload"
+        if "blob" not in holder.get(name, ()) and (payload := holder.pop(name, None)):
             holder[view.json_name] = values.from_json(payload["json"])
     return fields
 

@@ -90,7 +90,8 @@ class Tasks:
             files=[await self._upload(part) for part in files],
             conversation=message.context_id or _context_of(message.message_id),
         )
-        stream = self._stream("StartRun", rpc.StartRunRequest(spec=spec, idempotency_key=message.message_id))
+        request = rpc.StartRunRequest(spec=spec, idempotency_key=message.message_id, include_values=True)
+        stream = self._stream("StartRun", request)
         accepted = (await anext(stream)).accepted
         if accepted.deduplicated:
             await stream.aclose()

@@ -17,6 +17,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runtree.errors import NotFound, RuntreeError, refusal
+from runtree.runs import MAX_RESPONSE_BYTES
 from runtree_service.api.gate import Gate
 from runtree_service.domain.commands.access import READ, WRITE
 from runtree_service.doors.heartbeats import Heartbeats
@@ -64,6 +65,7 @@ class _Door:
             if scope["path"] not in ("/mcp", "/mcp/"):
                 raise NotFound("NOT_FOUND", "MCP is at /mcp")
             caller = await self._gate.admit(self._any_tool, request.headers)
+            caller = replace(caller, max_message_bytes=MAX_RESPONSE_BYTES)
             takes_json, takes_events = check_accept_headers(request)
             if request.method == "POST" and not takes_json:  # The library would not say.
                 raise refusal("INVALID_FIELD", "must allow application/json", "Accept")
