@@ -264,3 +264,17 @@ def test_the_private_option_that_lets_a_models_schema_be_rewritten_is_there():
     assert SchemaValidator(schema, _use_prebuilt=False).validate_python({"other": "a"}) == Inner(text="a")
     written = SchemaSerializer(schema, _use_prebuilt=False).to_python(Inner(text="a"), by_alias=True)
     assert written == {"other": "a"}
+
+
+@pytest.mark.parametrize(
+    "flaw", ["NaN", "-Infinity", "1e999", r'"\uDC00"', r'{"\ud800": 1}', "[" * 23 + "]" * 23]
+)
+def test_a_flaw_deep_in_a_payload_is_refused_by_its_field(flaw):
+    text = f'{{"a": [1, {flaw}]}}'
+    assert field_refused(checks.data, Payload(json=text), 10_000, "it").startswith("it.a[1]")
+
+
+def test_a_sound_payload_is_not_visited_item_by_item(monkeypatch):
+    monkeypatch.delattr(checks, "plain")
+    data = [{"a": [1.5, None, "é"], "b": {}}] * 3
+    assert checks.data(to_payload(data, "it"), 1000, "it") == data

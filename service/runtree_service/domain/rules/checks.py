@@ -1,7 +1,10 @@
 """Checks on single values. Each refusal names the field at fault."""
 
+import gc
 import hashlib
 import json
+import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +23,7 @@ from runtree.values import MAX_NESTING, as_doubles, plain
 MAX_NAME_BYTES = 256
 MAX_LABEL_BYTES = 1024
 MAX_SECONDS = 10**9
+SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def size(actual: int, limit: int, field: str) -> None:
@@ -51,11 +55,25 @@ def data(payload: Payload, limit: int, field: str) -> Any:
     """The data as Python has it, if it fits and every reader will see the same. None if it is not set."""
     size(len(payload.json.encode()), limit, field)
     try:
-        return plain(json.loads(payload.json or "null", object_pairs_hook=without_repeats), field)
+        python = json.loads(payload.json or "null", object_pairs_hook=without_repeats)
+        return plain(python, field) if _may_be_flawed(payload.json, python) else python
     except RecursionError:
         raise refusal("TOO_LARGE", f"nested more than {MAX_NESTING} levels deep", field) from None
     except ValueError as error:
         raise refusal("INVALID_FIELD", f"is not JSON: {error}", field) from None
+
+
+def _may_be_flawed(text: str, python: object) -> bool:
+    """Whether `plain` could refuse it. That visits each item in Python, and this a whole level at once."""
+    if "NaN" in text or SURROGATE.search(text):
+        return True
+    level = [python]
+    for _ in range(MAX_NESTING):
+        if math.inf in level or -math.inf in level:
+            return True
+        if not (level := gc.get_referents(*level)):  # The items of its lists, and the values of its dicts.
+            return False
+    return True
 
 
 def mapping(payload: Payload, limit: int, field: str) -> dict[str, Any]:
