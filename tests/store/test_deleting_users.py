@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import time
 from contextlib import AsyncExitStack, closing, suppress
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 from cryptography.fernet import Fernet
@@ -12,11 +14,13 @@ import runtree
 from runtree import AccessDenied, Declined, File, Spec, Status, agent, tool
 from runtree_projections import read_models
 from runtree_service.engine import commands
+from runtree_service.engine.jobs import deletions
 from runtree_service.engine.jobs.frame import Job
 from runtree_service.engine.owning import snapshots
 from runtree_service.store.log import Log
 from runtree_service.store.migrations import open_database
 from runtree_service.store.prune import Pruner
+from runtree_service.store.sqlite import SQLite
 from tests.support.in_process import question_of, rests
 from tests.support.provider import Provider, Reply
 from tests.support.receiver import SECRET, Receiver
@@ -382,3 +386,23 @@ async def test_a_deletion_that_crashes_after_any_of_its_steps_still_leaves_nothi
         if not crashed.is_set():
             break
     assert steps > 15
+
+
+async def test_deletions_cannot_keep_sqlite_writing_its_file_anew(sqlite, monkeypatch):
+    compacted = Mock()
+    monkeypatch.setattr(SQLite, "compact", compacted)
+    monkeypatch.setattr(deletions, "COMPACTING_SHARE_OF_TIME", 1e-12)
+
+    async def waits(job):
+        return "written anew" in (await job.get()).result.state_payload.json
+
+    async with runtree.embed(spender, db=sqlite) as app:
+        await (await app.as_user("t", "ann").delete_user("ann")).result()
+        jobs = [await app.as_user("t", name).delete_user(name) for name in ("bob", "cy")]
+        for job in jobs:
+            await eventually(partial(waits, job))
+        assert compacted.call_count == 1
+
+        monkeypatch.setattr(deletions, "COMPACTING_SHARE_OF_TIME", 1)
+        assert [(await job.result()).status for job in jobs] == [Status.COMPLETED] * 2
+        assert compacted.call_count == 2

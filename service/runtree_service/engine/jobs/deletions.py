@@ -1,6 +1,7 @@
 """The jobs that delete trees, and all that a user has."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -17,12 +18,14 @@ from runtree_service.engine.reading.projector import Projector
 from runtree_service.store import job_orders
 from runtree_service.store.blobs.holds import Whose
 from runtree_service.store.deleting import belongings, names, trees
+from runtree_service.store.faults import unavailable
 from runtree_service.store.inbox import TreeState
 from runtree_service.store.prune import TREES_PER_BATCH
 from runtree_service.store.store import Store
 
 POLL_SECONDS = 0.1
 SHOWN_BY_DRY_RUN = 100
+COMPACTING_SHARE_OF_TIME = 0.05
 
 
 class Deletions:
@@ -32,6 +35,7 @@ class Deletions:
         self._store = store
         self._commands = commands
         self._projector = projector
+        self._compacted_at, self._compacting_took = -math.inf, 0.0
 
     def kinds(self) -> dict[str, Kind]:
         return {
@@ -101,8 +105,23 @@ class Deletions:
         await job.despite_outages(self._projector.catch_up)
         await job.despite_outages(store.call_blobs, store.blobs.sweep)
         if thorough:
-            await job.in_store(store.db.compact)
+            await job.in_store(self._compact, store.clock.monotonic())
         await job.in_store(store.db.empty_journal)
+
+    def _compact(self, deleted_at: float) -> None:
+        """All writes wait for it, and any user can ask for it. So it is paced, and deletions share one.
+
+        A deletion that found nothing needs it too: runs that went earlier may have left fragments.
+        """
+        clock = self._store.clock
+        if self._compacted_at > deleted_at:
+            return
+        if (
+            began := clock.monotonic()
+        ) < self._compacted_at + self._compacting_took / COMPACTING_SHARE_OF_TIME:
+            raise unavailable("SQLite's file has just been written anew, so other writes go first")
+        self._store.db.compact()
+        self._compacted_at, self._compacting_took = began, clock.monotonic() - began
 
     async def _send(self, job: Job, command: Command) -> None:
         with suppress(NotFound):  # Another deletion has it.
