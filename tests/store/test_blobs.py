@@ -134,3 +134,21 @@ def test_a_bucket_that_is_away_says_so_and_loses_nothing(in_bucket, bucket):
                 call()
     in_bucket.sweep()
     assert list(bucket.objects().values()) == [in_bucket.read(ANN, blob_id)] == [b"before"]
+
+
+def test_writing_the_same_bytes_again_heals_a_damaged_blob_for_all_that_hold_it(db, place):
+    blobs, parts = place
+    named = blobs.put(ANN, Holder("a", 1), b"a file")
+    blob_id = blobs.put(ANN, Holder("a", 2), data := DATA + named.encode())
+    for each in (named, blob_id):
+        stored = blobs.find(ANN, each)
+        blobs.place(stored.is_outside).delete([f"{stored.key}.0"])
+    blobs.put(ANN, Holder("b", 1), b"a file")
+    with ThreadPoolExecutor(3) as racing:
+        list(racing.map(lambda tree: blobs.put(ANN, Holder(tree, 2), data), "bcd"))
+    release(db, "b", "c", "d")
+    assert (blobs.sweep(), parts()) == (2, 4)
+    assert (blobs.read(ANN, blob_id), blobs.read(ANN, named)) == (data, b"a file")
+    assert blobs.is_named_in("a", blobs.find(ANN, named))
+    release(db, "a")
+    assert (blobs.sweep(), parts()) == (2, 0)

@@ -27,9 +27,10 @@ from runtree import (
     worker,
 )
 from runtree.values import files
-from runtree_service.store.blobs.blobs import Upload
+from runtree_service.store.blobs.blobs import Blobs, Upload
 from runtree_service.store.blobs.places import Table
 from runtree_service.store.faults import unavailable
+from runtree_service.store.maintenance import open_log
 from tests.support.waiting import eventually
 
 LARGE = os.urandom(5 * 2**20 + 3)
@@ -329,3 +330,35 @@ async def test_a_models_tool_reads_its_runs_files_and_what_it_returns_is_stored(
         result = await sim.run("clerk", files=[File(b"packed", name="in.zip")])
         [told] = json.loads(result.final_text)
         assert [chunk async for chunk in sim.read_file(told["@file"], run_id=result.run_id)] == [b"PACKED"]
+
+
+async def test_passing_a_damaged_file_again_heals_it(client, monkeypatch):
+    get, lost = Table.get, []
+    monkeypatch.setattr(Table, "get", lambda table, name: None if name in lost else get(table, name))
+    put = Table.put
+    with monkeypatch.context() as losing:
+        losing.setattr(Table, "put", lambda table, name, data: (lost.append(name), put(table, name, data)))
+        first = await client.run(joins, files=[File(b"a"), File(b"b")])
+        assert first.error.reason == "FILE_DAMAGED"
+        stored = await client.upload_file(File(b"a+b"))
+    assert (await client.run(joins, files=[File(b"a"), File(b"b")])).value["joined"] == stored
+    assert await stored.read() == b"a+b"
+
+
+async def test_a_schedule_lets_go_of_its_files_when_it_is_changed_or_deleted(new_db):
+    old, new = File(b"old"), File(b"new")
+
+    def left_after_a_day():
+        with open_log(url) as log:
+            log.db.query("UPDATE blob_holds SET since = since - 86401")
+            Blobs(log.db).sweep()
+            return {row["id"] for row in log.db.query("SELECT id FROM blobs")}
+
+    async with testing.serve(joins, db=(url := new_db())) as client:
+        await client.create_schedule("nightly", "@yearly", joins, files=[old])
+        await client.pause_schedule("nightly")
+        assert left_after_a_day() == {old.file_id}
+        await client.update_schedule("nightly", "@yearly", joins, files=[new])
+        assert left_after_a_day() == {new.file_id}
+        await client.delete_schedule("nightly")
+        assert left_after_a_day() == set()

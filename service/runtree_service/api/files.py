@@ -60,9 +60,10 @@ class FileService:
 
         if first.data or second or first.file_id in ("", EMPTY):
             file.file_id, file.size = await own.write(chunks(), first.file_id)
-        else:
-            await own.hold(first.file_id)
+        elif await own.hold(first.file_id):
             file.file_id, file.size = first.file_id, (await own.find(first.file_id)).size
+        else:
+            raise not_found(first.file_id)
         return pb.UploadFileResponse(file=file)
 
     @needs(READ, WORK)

@@ -184,10 +184,10 @@ class Scheduler:
         return True
 
     async def _hold_files(self, timetable: Timetable) -> None:
-        """As every event does, before it is appended."""
+        """Before a definition is appended. It holds them until the next one."""
         store, whose = self._store, Whose(timetable.defined.tenant, timetable.schedule.user)
         for stream, version, event in _entries(timetable):
-            if named := file_ids.named_in(event.SerializeToString()):
+            if not event.defined.deleted and (named := file_ids.named_in(event.defined.SerializeToString())):
                 await store.call(store.blobs.hold, whose, Holder(stream, version), named)
 
 

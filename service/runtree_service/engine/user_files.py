@@ -50,8 +50,8 @@ class UserFiles:
         return await self._store.call_blobs(self._store.blobs.read, self._whose, file.file_id)
 
     async def hold(self, file_id: str) -> bool:
-        """False if the user has no such file."""
-        return not await self._store.call(self._store.blobs.hold, self._whose, self._holder, [file_id])
+        """False if the user has no such file, or only a damaged one, which a write would replace."""
+        return await self._store.call_blobs(self._store.blobs.hold_whole, self._whose, self._holder, file_id)
 
     async def keep(self, file: File) -> None:
         if not await self.hold(file.file_id):

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from runtree.errors import RuntreeError, refusal
+from runtree.errors import NotFound, RuntreeError, WrongState, refusal
 from runtree.values import file_ids
 from runtree_service.store.blobs import holds, places
 from runtree_service.store.blobs.holds import GRACE_SECONDS, LOCK, Holder, Whose
@@ -52,9 +52,24 @@ class Blobs:
         with self.db.transaction(LOCK) as tx:
             return set(ids) - holds.take(tx, whose, holder, ids).keys()
 
+    def hold_whole(self, whose: Whose, holder: Holder, blob_id: str) -> bool:
+        """For whoever has the bytes at hand. If this is false, they are to write them."""
+        return not (self.hold(whose, holder, [blob_id]) or self.damaged_key(whose, blob_id))
+
+    def damaged_key(self, whose: Whose, blob_id: str) -> str | None:
+        """Reads it all, if it is there."""
+        try:
+            for _ in self.parts(blob := self.find(whose, blob_id)):
+                pass
+        except NotFound:
+            return None
+        except WrongState:
+            return blob.key
+        return None
+
     def put(self, whose: Whose, holder: Holder, data: bytes) -> str:
         """For what is in memory. It holds the files that it names."""
-        if self.hold(whose, holder, [blob_id := file_ids.id_of(data)]):
+        if not self.hold_whole(whose, holder, blob_id := file_ids.id_of(data)):
             upload = Upload(self, whose)
             try:
                 upload.write(data)
@@ -161,13 +176,17 @@ class Upload:
                 self._write_part()
 
     def finish(self, holder: Holder, named: Collection[str] = ()) -> str:
-        """Returns its id. If its user has the same already, that one stands for it."""
+        """Returns its id. If its user has the same already, that one stands for it, unless it is damaged."""
         if self._rest:
             self._write_part()
         blob_id = self.id
+        damaged = self._blobs.damaged_key(self._whose, blob_id)
         with self._blobs.db.transaction(LOCK) as tx:
-            if holds.take(tx, self._whose, holder, [blob_id]):
-                return blob_id
+            if twin := holds.take(tx, self._whose, holder, [blob_id]).get(blob_id):
+                if twin != damaged:
+                    return blob_id
+                tx.query(f"UPDATE blobs SET {DOOMED} WHERE key = ?", twin)
+                holds.move(tx, twin, self._key)
             sql = "UPDATE blobs SET id = ?, size = ? WHERE key = ? AND written_at > 0 RETURNING 1"
             if not tx.query(sql, blob_id, self.size, self._key):
                 raise _deleted()

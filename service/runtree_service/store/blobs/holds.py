@@ -48,6 +48,12 @@ def take(tx: Transaction, whose: Whose, holder: Holder, ids: Collection[str]) ->
     return {row["id"]: row["key"] for row in tx.query(f"SELECT id, key {which}", *whose, list(ids))}
 
 
+def move(tx: Transaction, key: str, new_key: str) -> None:
+    """Under the lock, to a blob that takes another's place."""
+    tx.query("UPDATE blob_holds SET key = ? WHERE key = ?", new_key, key)
+    tx.query("UPDATE blob_holds SET stream = ? WHERE stream = ?", inside(new_key).stream, inside(key).stream)
+
+
 def release(tx: Transaction, streams: Sequence[str]) -> None:
     """With the deletion of these streams. A file that was uploaded only for them goes too."""
     theirs = "SELECT key FROM blob_holds WHERE stream = ANY(?)"
@@ -68,7 +74,12 @@ def release_uploads(db: Database, tenant: str, before: float) -> None:
 
 
 def expire(db: Database) -> None:
-    """Also the holds of events that a prune has taken from a live stream."""
+    """Also the holds of events that a prune took from a live stream, and of old definitions of schedules."""
+    db.query(
+        "DELETE FROM blob_holds WHERE stream > 'schedule/' AND stream < 'schedule/~' AND EXISTS (SELECT 1 "
+        "FROM events WHERE originator_id = stream AND originator_version > version AND topic = ?)",
+        "schedule.defined",
+    )
     db.query(
         "DELETE FROM blob_holds WHERE version >= 0 AND since < epoch() - ? AND NOT EXISTS "
         "(SELECT 1 FROM events WHERE originator_id = stream AND originator_version = version)",
