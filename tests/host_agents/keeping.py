@@ -4,9 +4,9 @@ import asyncio
 import json
 from urllib.parse import quote
 
-from basics import note
+from basics import gate, note
 
-from runtree import Declined, agent
+from runtree import Declined, agent, step
 
 
 @agent
@@ -31,6 +31,17 @@ async def key_in_step(ctx, name):
         note(ctx, (await ctx.secret(name)).get_secret_value())
 
     await ctx.step("use", use)
+
+
+@agent
+async def key_under_limit(ctx, name):
+    async def use():
+        await asyncio.gather(ctx.secret(name), ctx.secret(name))
+        note(ctx, f"{name} began")
+        await gate(ctx)
+        note(ctx, f"{name} ended")
+
+    await ctx.step("use", step(limit="one")(use))
 
 
 @agent

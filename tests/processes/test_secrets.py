@@ -10,7 +10,7 @@ from tests.support.hosts import HOST_AGENTS
 from tests.support.in_process import question_of
 from tests.support.server import runtree, sql
 from tests.support.typescript import call
-from tests.support.waiting import all_events, events_until, of_kind
+from tests.support.waiting import all_events, events_until, eventually, of_kind
 
 pytest_plugins = ["tests.support.typescript"]
 pytestmark = pytest.mark.slow
@@ -21,7 +21,7 @@ TELLING = "9f8e7d6c5b4a"
 
 @pytest.fixture(scope="module")
 def host(new_host):
-    with new_host(secrets_key=Fernet.generate_key().decode()) as running:
+    with new_host(secrets_key=Fernet.generate_key().decode(), config="limits.one.concurrency = 1") as running:
         yield running
 
 
@@ -42,6 +42,21 @@ async def test_a_step_that_lacks_a_secret_waits_and_does_not_begin_again(client,
     await client.put_secret("inner", "inner-value")
     assert (await run.result()).status == Status.COMPLETED
     assert effects.seen() == ["began", "inner-value"]
+
+
+async def test_a_step_that_waits_for_a_secret_gives_its_limit_back_and_takes_it_again(client, effects):
+    await client.put_secret("has", "has-a-value")
+    lacking = await client.start("key_under_limit", "lacks", params=effects.params)
+    await question_of(client, lacking)
+    having = await client.start("key_under_limit", "has", params=effects.params)
+    await eventually(effects.seen)
+    await client.put_secret("lacks", "lacks-no-more")
+    await events_until(lacking, "question_closed")
+    await client.run("echo")  # Time enough to go on, if it did so without the limit.
+    effects.open()
+    assert [(await run.result()).status for run in (having, lacking)] == [Status.COMPLETED] * 2
+    steps = [line for line in effects.seen() if line.endswith(("began", "ended"))]
+    assert steps == ["has began", "has ended", "lacks began", "lacks ended"]
 
 
 @pytest.mark.parametrize("how", ["return", "step", "state", "spawn", "send", "ask", "continue"])

@@ -37,11 +37,7 @@ class DiscreetExchange(CautiousExchange):
     async def _for_step(self, name: str, step: int) -> str:
         while not isinstance(found := await self._host.find_secret(name, step), str):
             permit = call.permit if (call := self._open.get(step)) else None
-            if permit:
-                permit.give_up()
-            await found()
-            if permit:
-                await permit.hold()
+            await (permit.step_aside(found) if permit else found())
         return found
 
     async def _for_branch(self, name: str) -> str:

@@ -7,10 +7,11 @@ from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from datetime import UTC, datetime
+from functools import partial
 from typing import Protocol
 
 from runtree.admission.in_flight import InFlight
-from runtree.admission.permits import Permit, Permits
+from runtree.admission.permits import HeldLimit, Permit, Permits
 from runtree.admission.queues import QueueTime, Start, unlimited
 from runtree.agents.definitions import CodeAgent
 from runtree.errors import AccessDenied, RuntreeError, Unavailable, refusal
@@ -104,15 +105,17 @@ class WorkerHost:
         while True:
             resumed, refused = self._resumed, None
             start: Start = unlimited
-            async with AsyncExitStack() as held:
+            async with AsyncExitStack() as held, AsyncExitStack() as permitted:
                 may_queue = limit or not self._permits.has_room("")
                 with self._queue_time.waiting() if may_queue else nullcontext():
                     try:
                         start = await self._hold(limit, held) if limit else unlimited
                     except RuntreeError as error:
                         refused = error
-                    permit = await held.enter_async_context(self._permits.take())
+                    permit = await permitted.enter_async_context(self._permits.take())
                 permit.refusal = refused
+                if limit and not refused:
+                    permit.limit = HeldLimit(held, partial(self._hold, limit, held, has_begun=True))
                 if not self.in_flight.draining and await self._is_admitted(step.number, step.cleans_up):
                     # After a freeze, another worker may have the run: wait until the server says otherwise.
                     while time.monotonic() > self._line.valid_until:
@@ -141,10 +144,10 @@ class WorkerHost:
         if not self._scope.closed:
             self.send(Action(held_up=held_up))
 
-    async def _hold(self, limit: str, held: AsyncExitStack) -> Start:
+    async def _hold(self, limit: str, held: AsyncExitStack, has_begun: bool = False) -> Start:
         with self._line.waiting(self):
-            queues = self._line.limits.queues
-            start = await held.enter_async_context(queues.hold(limit, lambda: not self.in_flight.draining))
+            hold = self._line.limits.queues.hold(limit, lambda: has_begun or not self.in_flight.draining)
+            start = await held.enter_async_context(hold)
         self._admitted_until = 0  # The run may have been paused meanwhile.
         return start or unlimited  # A run that is draining starts nothing.
 

@@ -38,11 +38,7 @@ async def find(execution: Execution, name: str, during: int = 0) -> str | Wait:
 async def get(execution: Execution, name: str, permit: Permit | None = None) -> str:
     """For a model agent. From now on the value is masked in all that the run records."""
     while not isinstance(found := await find(execution, check_name(name)), str):
-        if permit:
-            permit.give_up()
-        await found()
-        if permit:
-            await permit.hold()
+        await (permit.step_aside(found) if permit else found())
     known_secrets.get().add(name, found)
     return found
 

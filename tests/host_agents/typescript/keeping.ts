@@ -1,5 +1,5 @@
 import { Declined } from "runtree";
-import { define, note, noted, ValueError } from "./helpers.js";
+import { define, gate, note, noted, ValueError } from "./helpers.js";
 
 define("keyholder", async (ctx, name) => {
   const secret = await ctx.secret(name);
@@ -19,6 +19,16 @@ define("key_in_step", async (ctx, name) => {
     note(ctx, "began");
     note(ctx, (await ctx.secret(name)).getSecretValue());
   });
+});
+
+define("key_under_limit", async (ctx, name) => {
+  const use = async ({ signal }: { signal: AbortSignal }) => {
+    await Promise.all([ctx.secret(name), ctx.secret(name)]);
+    note(ctx, `${name} began`);
+    await gate(ctx, signal);
+    note(ctx, `${name} ended`);
+  };
+  await ctx.step("use", use, { limit: "one" });
 });
 
 define("key_optional", async (ctx, name) => {

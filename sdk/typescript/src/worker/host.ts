@@ -6,12 +6,12 @@ import { type Action, ActionSchema, type Grant } from "../gen/runtree/v1/action_
 import type { ActResponse, RecordedCall, RunUpdate } from "../gen/runtree/v1/worker_service_pb.js";
 import { typed } from "./channel.js";
 import type { RunFiles } from "./files.js";
-import type { Hold, Limits } from "./limits.js";
+import type { Limits } from "./limits.js";
 import { QueueTime } from "./queue-time.js";
 import { action, type Call, type Host, type Wait } from "./replay/call.js";
 import { describe } from "./replay/exceptions.js";
 import { Journal } from "./replay/journal.js";
-import { Deferred, pause, Permit, type Semaphore, unlessAborted } from "./waits.js";
+import { Deferred, type Hold, pause, Permit, type Semaphore, unlessAborted } from "./waits.js";
 
 // The most that a worker sends for one call: a spawn at the highest max_batch_bytes, and its label.
 const MAX_ACTION_BYTES = 257 * 1024 * 1024;
@@ -104,6 +104,8 @@ export class WorkerHost implements Host {
       try {
         const hold = limit ? await this.#hold(limit, signal) : undefined;
         [held, refused] = hold instanceof RuntreeError ? [undefined, hold] : [hold, undefined];
+        const again = (until: AbortSignal) => this.line.limits.hold(limit, () => true, until);
+        if (held) permit.limit = { held, take: (until) => this.line.waiting(this, () => again(until)) };
         await permit.hold(signal);
         endWait?.();
         if (!this.#onDrained && (await this.#isAdmitted(call))) {
@@ -118,7 +120,6 @@ export class WorkerHost implements Host {
       } finally {
         endWait?.();
         permit.end();
-        held?.end();
       }
       await unlessAborted(resumed, signal);
     }

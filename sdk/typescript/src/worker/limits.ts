@@ -5,15 +5,9 @@ import type { Client } from "@connectrpc/connect";
 import { refusal, type RuntreeError } from "../errors.js";
 import type { WorkerService } from "../gen/runtree/v1/worker_service_pb.js";
 import { typed } from "./channel.js";
-import { Deferred, pause, Semaphore, unlessAborted } from "./waits.js";
+import { Deferred, type Hold, pause, Semaphore, unlessAborted } from "./waits.js";
 
 const RETRY_SECONDS = 0.3;
-
-export interface Hold {
-  /** To call as the step starts. */
-  start(): void;
-  end(): void;
-}
 
 /**
  * Only the steps at the front of a queue ask for the limit, and they stay there until they start.

@@ -66,10 +66,20 @@ export class Semaphore {
   }
 }
 
+/** On a shared limit. */
+export interface Hold {
+  /** To call as the step starts. */
+  start(): void;
+  end(): void;
+}
+
 /** One attempt's share of a semaphore. It can be given up for a wait, and taken again. */
 export class Permit {
+  /** Its hold on a shared limit, and how to get one again. */
+  limit?: { held: Hold | undefined; take(signal: AbortSignal): Promise<Hold> };
   #held = false;
   #ended = false;
+  readonly #inTurn = new Semaphore(1); // Or two waits of one attempt would wait for each other's hold.
 
   constructor(private readonly permits: Semaphore) {}
 
@@ -86,8 +96,29 @@ export class Permit {
     this.#held = false;
   }
 
+  /** For a wait that may take days. Others have the attempt's shared limit meanwhile, too. */
+  async stepAside(wait: (signal: AbortSignal) => Promise<unknown>, signal: AbortSignal): Promise<void> {
+    this.#giveUpBoth();
+    await wait(signal);
+    await this.#inTurn.acquire(signal);
+    try {
+      if (this.limit) this.limit.held ??= await this.limit.take(signal);
+      await this.hold(signal);
+      this.limit?.held?.start();
+    } finally {
+      this.#inTurn.release();
+      if (this.#ended) this.#giveUpBoth();
+    }
+  }
+
   end(): void {
     this.#ended = true;
+    this.#giveUpBoth();
+  }
+
+  #giveUpBoth(): void {
     this.giveUp();
+    this.limit?.held?.end();
+    if (this.limit) this.limit.held = undefined;
   }
 }

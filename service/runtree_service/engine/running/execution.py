@@ -3,12 +3,12 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from functools import cached_property
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from runtree.admission.permits import Permit, Permits
-from runtree.admission.queues import QueueTime, unlimited
+from runtree.admission.permits import HeldLimit, Permit, Permits
+from runtree.admission.queues import QueueTime, Start, unlimited
 from runtree.errors import RuntreeError
 from runtree.replay import exceptions
 from runtree.runs import tree_of
@@ -152,15 +152,17 @@ class Execution:
     ) -> AsyncIterator[Permit | None]:
         """Waits in each queue. None means that the attempt was no longer wanted when its turn came."""
         with self._queue_time.waiting() as has_its_turn:
-            async with (
-                own.take(tenant) if own else nullcontext(),
-                self.limits.queues.hold(limit, wanted, tenant) if limit else nullcontext(unlimited) as start,
-                self._permits.take(tenant) if start else nullcontext() as permit,
-            ):
-                has_its_turn()
-                if start and permit:
-                    permit.on_start = start
-                yield permit
+            async with own.take(tenant) if own else nullcontext(), AsyncExitStack() as held:
+
+                async def take(is_wanted: Callable[[], bool] = lambda: True) -> Start | None:
+                    return await held.enter_async_context(self.limits.queues.hold(limit, is_wanted, tenant))
+
+                start = await take(wanted) if limit else unlimited
+                async with self._permits.take(tenant) if start else nullcontext() as permit:
+                    has_its_turn()
+                    if start and permit and limit:
+                        permit.on_start, permit.limit = start, HeldLimit(held, take)
+                    yield permit
 
     async def cleared(self, even_if_done: bool = False) -> None:
         """Returns once the run may act: its past is durable, and it is live and still this replica's."""

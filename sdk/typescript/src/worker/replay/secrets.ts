@@ -43,9 +43,7 @@ export class DiscreetExchange extends CautiousExchange {
     for (;;) {
       const found = await this.host.findSecret(name, call.number, signal);
       if (typeof found === "string") return found;
-      permit.giveUp();
-      await found(signal);
-      await permit.hold(signal);
+      await permit.stepAside(found, signal);
     }
   }
 
