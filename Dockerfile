@@ -1,4 +1,5 @@
 FROM python:3.11-slim
+RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap && rm -rf /var/lib/apt/lists/*
 COPY . /src
 WORKDIR /src
 RUN pip install --no-cache-dir -c constraints.txt .

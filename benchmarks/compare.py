@@ -25,6 +25,7 @@ from benchmarks.repair import repair
 from benchmarks.replicas import replicas
 from benchmarks.report import chart, misses, table
 from benchmarks.retries import retries
+from benchmarks.sandbox import sandbox
 from benchmarks.simulation import simulation
 from benchmarks.sizes import shapes, stored
 from benchmarks.streaming import streaming
@@ -57,6 +58,7 @@ WORKLOADS = {
         reads,
         values,
         files,
+        sandbox,
         burst,
         floods,
         waiting,

@@ -6,6 +6,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from types import ModuleType
 from typing import NamedTuple, cast
 
@@ -16,11 +17,15 @@ from runtree.v1.model_call_pb2 import GetModelCallResponse
 from runtree_service import files, schemas
 from runtree_service.agents.catalog import Catalog, build_catalog
 from runtree_service.agents.folder import Folder, read_folder
+from runtree_service.agents.sandbox.patches import patch
+from runtree_service.agents.sandbox.sandbox import open_sandbox
+from runtree_service.agents.sandbox.tools import sandbox_tools
 from runtree_service.agents.tools.registry import open_tools
 from runtree_service.api.agents import AgentService
 from runtree_service.api.auth import Authenticator
 from runtree_service.api.callers import CallerService
 from runtree_service.api.deleting import DeletionService
+from runtree_service.api.diffs import DiffService
 from runtree_service.api.engine import Engine
 from runtree_service.api.files import FileService
 from runtree_service.api.gate import Gate
@@ -102,7 +107,9 @@ class Insider(Listener):
 async def open_catalog(settings: Settings, stack: AsyncExitStack, folder: Folder | None = None) -> Catalog:
     schemas.allowance.limit = settings.max_schema_seconds
     folder = folder or read_folder(settings.agents)
-    return build_catalog(folder, await open_tools(folder, settings, stack), settings)
+    sandbox = await stack.enter_async_context(open_sandbox(settings)) if settings.sandbox else None
+    tools = await open_tools(folder, settings, stack, sandbox_tools(sandbox) if sandbox else ())
+    return replace(build_catalog(folder, tools, settings), listeners=[sandbox] if sandbox else [])
 
 
 @asynccontextmanager
@@ -204,6 +211,7 @@ def _assemble(
     )
     listeners: list[Listener] = [caps, copies, garbage, parked, feed, isolation, launcher, dispatcher]
     listeners += [QueuedTurns(readers), Snapshots(store, tasks), jobs, metrics, pressure]
+    listeners += catalog.listeners
     if insider:
         listeners.insert(0, insider)
     if traces_wanted(os.environ):
@@ -241,6 +249,7 @@ def _assemble(
             ModelCallService(readers, store, _recall),
             SecretService(store, secrets, secret_questions),
             CallerService(),
+            DiffService(readers, store, patch),
             file_service,
             DeletionService(JobStarts(starts, readers, store)),
         ],

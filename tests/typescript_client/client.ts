@@ -31,6 +31,12 @@ await play({
     await assert.rejects(client.handle(runId).get(), NotFound);
   },
 
+  async "a tree that has changed no file has an empty diff"() {
+    const run = client.handle((await client.run("mirror")).runId);
+    assert.deepEqual(await run.diff(), new Uint8Array());
+    await assert.rejects(run.diff({ asOfSequence: 1000 }), InvalidRequest);
+  },
+
   async "files are uploaded, passed on and read"() {
     const data = new Uint8Array(5 * 2 ** 20).map((_, n) => n % 251);
     const [large, empty] = [new File(new Blob([data]), { name: "a.PDF" }), new File(new Uint8Array())];

@@ -24,6 +24,7 @@ from runtree.v1 import run_service_pb2 as rpc
 from runtree.v1.agent_service_pb2 import Agent, ListAgentsRequest
 from runtree.v1.agent_service_pb2_grpc import AgentServiceStub
 from runtree.v1.caller_pb2 import GetCallerRequest, GetCallerResponse
+from runtree.v1.diff_pb2 import GetDiffRequest
 from runtree.v1.event_pb2 import RunEvent
 from runtree.v1.model_call_pb2 import GetModelCallRequest, GetModelCallResponse
 from runtree.v1.run_pb2 import Budget, Error, Run, RunResult
@@ -251,6 +252,18 @@ class RunHandle(Generic[Out]):
         """What a model was sent and what it answered. `sequence` is that of the `model_requested` event."""
         call: GetModelCallResponse = await self._call("GetModelCall", GetModelCallRequest(sequence=sequence))
         return call
+
+    async def diff(self, *, as_of_sequence: int = 0) -> bytes:
+        """What the run's tree has changed in its sandbox, as a patch for `git apply`."""
+        patch = bytearray()
+
+        def from_the_top() -> tuple[str, object]:
+            patch.clear()  # The files may have changed since a stream broke.
+            return "GetDiff", GetDiffRequest(run_id=self.run_id, as_of_sequence=as_of_sequence)
+
+        async for piece in self._connection.stream(RunServiceStub, from_the_top):
+            patch += piece.patch
+        return bytes(patch)
 
     async def cancel(self, *, include_detached: bool = False) -> Result[Out]:
         request = rpc.CancelRunRequest(include_detached=include_detached)

@@ -130,6 +130,7 @@ class SyncRunHandle(Generic[Out]):
     events = _iterating(RunHandle.events)
     get = _blocking(RunHandle.get)
     model_call = _blocking(RunHandle.model_call)
+    diff = _blocking(RunHandle.diff)
     cancel = _blocking(RunHandle.cancel)
     pause = _blocking(RunHandle.pause)
     resume = _blocking(RunHandle.resume)

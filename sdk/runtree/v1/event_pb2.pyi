@@ -681,6 +681,7 @@ class Fork(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     EARLIER_RUN_IDS_FIELD_NUMBER: _builtins.int
     CONVERSATION_FIELD_NUMBER: _builtins.int
+    WORKSPACE_ID_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The original's root."""
     at_sequence: _builtins.int
@@ -689,6 +690,8 @@ class Fork(_message.Message):
     """The model for every model agent of the fork."""
     conversation: _builtins.str
     """The conversation whose earlier turns the fork reads, whether or not it is a turn itself."""
+    workspace_id: _builtins.str
+    """The original's files in the sandbox at that event, as in ToolFinished."""
     @_builtins.property
     def earlier_run_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """If the original is a fork too, the roots before it, latest first."""
@@ -701,10 +704,11 @@ class Fork(_message.Message):
         model: _builtins.str = ...,
         earlier_run_ids: _abc.Iterable[_builtins.str] | None = ...,
         conversation: _builtins.str = ...,
+        workspace_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_sequence", b"at_sequence", "conversation", b"conversation", "earlier_run_ids", b"earlier_run_ids", "model", b"model", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_sequence", b"at_sequence", "conversation", b"conversation", "earlier_run_ids", b"earlier_run_ids", "model", b"model", "run_id", b"run_id", "workspace_id", b"workspace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -771,8 +775,11 @@ class Admitted(_message.Message):
     STATE_PAYLOAD_FIELD_NUMBER: _builtins.int
     NAMED_CHILDREN_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    WORKSPACE_ID_FIELD_NUMBER: _builtins.int
     continues_run_id: _builtins.str
     """In a conversation, the last turn that began. The run continues its transcript."""
+    workspace_id: _builtins.str
+    """For a root, the files that the turn before it left in the sandbox, as in ToolFinished."""
     @_builtins.property
     def state(self) -> _struct_pb2.Struct:
         """That turn's state, which the run starts with."""
@@ -797,10 +804,11 @@ class Admitted(_message.Message):
         state_payload: _payload_pb2.Payload | None = ...,
         named_children: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         memory: _abc.Iterable[_adapter_pb2.Remembered] | None = ...,
+        workspace_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state", "state_payload", b"state_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continues_run_id", b"continues_run_id", "memory", b"memory", "named_children", b"named_children", "state", b"state", "state_payload", b"state_payload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continues_run_id", b"continues_run_id", "memory", b"memory", "named_children", b"named_children", "state", b"state", "state_payload", b"state_payload", "workspace_id", b"workspace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1651,6 +1659,8 @@ class ToolFinished(_message.Message):
     SHOWN_RUN_IDS_FIELD_NUMBER: _builtins.int
     OUTCOME_UNKNOWN_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    WORKSPACE_ID_FIELD_NUMBER: _builtins.int
+    CHANGED_PATHS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The call's id."""
     name: _builtins.str
@@ -1661,6 +1671,8 @@ class ToolFinished(_message.Message):
     """The call failed or was refused."""
     outcome_unknown: _builtins.bool
     """The call may or may not have taken effect."""
+    workspace_id: _builtins.str
+    """For a tool of the sandbox, the blob that lists the tree's files after the call. GetDiff reads it."""
     @_builtins.property
     def shown_run_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The children whose answers the content gives."""
@@ -1668,6 +1680,10 @@ class ToolFinished(_message.Message):
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
         """The images that the model is shown after the content."""
+
+    @_builtins.property
+    def changed_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first 100 paths that the call changed there."""
 
     def __init__(
         self,
@@ -1679,10 +1695,12 @@ class ToolFinished(_message.Message):
         shown_run_ids: _abc.Iterable[_builtins.str] | None = ...,
         outcome_unknown: _builtins.bool = ...,
         images: _abc.Iterable[Global___Image] | None = ...,
+        workspace_id: _builtins.str = ...,
+        changed_paths: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "id", b"id", "images", b"images", "is_error", b"is_error", "name", b"name", "outcome_unknown", b"outcome_unknown", "shown_run_ids", b"shown_run_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_paths", b"changed_paths", "content", b"content", "id", b"id", "images", b"images", "is_error", b"is_error", "name", b"name", "outcome_unknown", b"outcome_unknown", "shown_run_ids", b"shown_run_ids", "workspace_id", b"workspace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2360,6 +2378,7 @@ class Continued(_message.Message):
     CLOCK_TIME_FIELD_NUMBER: _builtins.int
     START_TIME_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    WORKSPACE_ID_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     """How many times the run has continued, this one included."""
     children: _builtins.int
@@ -2372,6 +2391,8 @@ class Continued(_message.Message):
     """It is paused."""
     continues_run_id: _builtins.str
     """As in Admitted."""
+    workspace_id: _builtins.str
+    """Its files in the sandbox, as in ToolFinished."""
     @_builtins.property
     def input(self) -> Global___NewInput:
         """Its whole input from now on."""
@@ -2436,10 +2457,11 @@ class Continued(_message.Message):
         clock_time: _timestamp_pb2.Timestamp | None = ...,
         start_time: _timestamp_pb2.Timestamp | None = ...,
         memory: _abc.Iterable[_adapter_pb2.Remembered] | None = ...,
+        workspace_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "clock_time", b"clock_time", "input", b"input", "reused", b"reused", "start_time", b"start_time", "state", b"state", "state_payload", b"state_payload", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "budget", b"budget", "children", b"children", "clock_time", b"clock_time", "continues_run_id", b"continues_run_id", "count", b"count", "input", b"input", "memory", b"memory", "paused", b"paused", "questions", b"questions", "reused", b"reused", "start_time", b"start_time", "state", b"state", "state_payload", b"state_payload", "total_usage", b"total_usage", "unread_sequences", b"unread_sequences", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "budget", b"budget", "children", b"children", "clock_time", b"clock_time", "continues_run_id", b"continues_run_id", "count", b"count", "input", b"input", "memory", b"memory", "paused", b"paused", "questions", b"questions", "reused", b"reused", "start_time", b"start_time", "state", b"state", "state_payload", b"state_payload", "total_usage", b"total_usage", "unread_sequences", b"unread_sequences", "usage", b"usage", "workspace_id", b"workspace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

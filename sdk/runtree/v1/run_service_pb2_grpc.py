@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from runtree.v1 import caller_pb2 as runtree_dot_v1_dot_caller__pb2
+from runtree.v1 import diff_pb2 as runtree_dot_v1_dot_diff__pb2
 from runtree.v1 import file_pb2 as runtree_dot_v1_dot_file__pb2
 from runtree.v1 import model_call_pb2 as runtree_dot_v1_dot_model__call__pb2
 from runtree.v1 import run_service_pb2 as runtree_dot_v1_dot_run__service__pb2
@@ -153,6 +154,11 @@ class RunServiceStub:
                 '/runtree.v1.RunService/GetModelCall',
                 request_serializer=runtree_dot_v1_dot_model__call__pb2.GetModelCallRequest.SerializeToString,
                 response_deserializer=runtree_dot_v1_dot_model__call__pb2.GetModelCallResponse.FromString,
+                _registered_method=True)
+        self.GetDiff = channel.unary_stream(
+                '/runtree.v1.RunService/GetDiff',
+                request_serializer=runtree_dot_v1_dot_diff__pb2.GetDiffRequest.SerializeToString,
+                response_deserializer=runtree_dot_v1_dot_diff__pb2.GetDiffResponse.FromString,
                 _registered_method=True)
         self.PutSecret = channel.unary_unary(
                 '/runtree.v1.RunService/PutSecret',
@@ -338,6 +344,13 @@ class RunServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetDiff(self, request, context):
+        """Gives what a tree has changed in its sandbox, as a patch.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PutSecret(self, request, context):
         """Stores or replaces a secret, and closes the questions that ask for it.
         """
@@ -478,6 +491,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.GetModelCall,
                     request_deserializer=runtree_dot_v1_dot_model__call__pb2.GetModelCallRequest.FromString,
                     response_serializer=runtree_dot_v1_dot_model__call__pb2.GetModelCallResponse.SerializeToString,
+            ),
+            'GetDiff': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetDiff,
+                    request_deserializer=runtree_dot_v1_dot_diff__pb2.GetDiffRequest.FromString,
+                    response_serializer=runtree_dot_v1_dot_diff__pb2.GetDiffResponse.SerializeToString,
             ),
             'PutSecret': grpc.unary_unary_rpc_method_handler(
                     servicer.PutSecret,
@@ -1099,6 +1117,33 @@ class RunService:
             '/runtree.v1.RunService/GetModelCall',
             runtree_dot_v1_dot_model__call__pb2.GetModelCallRequest.SerializeToString,
             runtree_dot_v1_dot_model__call__pb2.GetModelCallResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetDiff(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/runtree.v1.RunService/GetDiff',
+            runtree_dot_v1_dot_diff__pb2.GetDiffRequest.SerializeToString,
+            runtree_dot_v1_dot_diff__pb2.GetDiffResponse.FromString,
             options,
             channel_credentials,
             insecure,

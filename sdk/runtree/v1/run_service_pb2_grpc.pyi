@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from runtree.v1 import caller_pb2 as _caller_pb2
+from runtree.v1 import diff_pb2 as _diff_pb2
 from runtree.v1 import file_pb2 as _file_pb2
 from runtree.v1 import model_call_pb2 as _model_call_pb2
 from runtree.v1 import run_service_pb2 as _run_service_pb2
@@ -87,6 +88,8 @@ class RunServiceStub:
     """Sums tokens and cost over a period, by day, agent, model, user or label."""
     GetModelCall: _grpc.UnaryUnaryMultiCallable[_model_call_pb2.GetModelCallRequest, _model_call_pb2.GetModelCallResponse]
     """Tells what one of a run's model calls was sent, and what it answered."""
+    GetDiff: _grpc.UnaryStreamMultiCallable[_diff_pb2.GetDiffRequest, _diff_pb2.GetDiffResponse]
+    """Gives what a tree has changed in its sandbox, as a patch."""
     PutSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.PutSecretRequest, _secret_pb2.PutSecretResponse]
     """Stores or replaces a secret, and closes the questions that ask for it."""
     ListSecrets: _grpc.UnaryUnaryMultiCallable[_secret_pb2.ListSecretsRequest, _secret_pb2.ListSecretsResponse]
@@ -150,6 +153,8 @@ class RunServiceAsyncStub(RunServiceStub):
     """Sums tokens and cost over a period, by day, agent, model, user or label."""
     GetModelCall: _aio.UnaryUnaryMultiCallable[_model_call_pb2.GetModelCallRequest, _model_call_pb2.GetModelCallResponse]  # type: ignore[assignment]
     """Tells what one of a run's model calls was sent, and what it answered."""
+    GetDiff: _aio.UnaryStreamMultiCallable[_diff_pb2.GetDiffRequest, _diff_pb2.GetDiffResponse]  # type: ignore[assignment]
+    """Gives what a tree has changed in its sandbox, as a patch."""
     PutSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.PutSecretRequest, _secret_pb2.PutSecretResponse]  # type: ignore[assignment]
     """Stores or replaces a secret, and closes the questions that ask for it."""
     ListSecrets: _aio.UnaryUnaryMultiCallable[_secret_pb2.ListSecretsRequest, _secret_pb2.ListSecretsResponse]  # type: ignore[assignment]
@@ -342,6 +347,14 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_model_call_pb2.GetModelCallResponse, _abc.Awaitable[_model_call_pb2.GetModelCallResponse]]:
         """Tells what one of a run's model calls was sent, and what it answered."""
+
+    @_abc_1.abstractmethod
+    def GetDiff(
+        self,
+        request: _diff_pb2.GetDiffRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_diff_pb2.GetDiffResponse], _abc.AsyncIterator[_diff_pb2.GetDiffResponse]]:
+        """Gives what a tree has changed in its sandbox, as a patch."""
 
     @_abc_1.abstractmethod
     def PutSecret(

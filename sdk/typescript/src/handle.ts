@@ -74,6 +74,19 @@ export class RunHandle {
     return this.#connection.call((runs) => runs.getRun(request), signal);
   }
 
+  /** What the run's tree has changed in its sandbox, as a patch for `git apply`. */
+  async diff(options: With<{ asOfSequence?: number | bigint }> = {}): Promise<Uint8Array> {
+    const { asOfSequence = 0, signal } = options;
+    const request = { runId: this.runId, asOfSequence: specs.toInt64(asOfSequence, "as_of_sequence") };
+    const pieces: Uint8Array<ArrayBuffer>[] = [];
+    const stream = this.#connection.stream((runs) => {
+      pieces.length = 0; // The files may have changed since a stream broke.
+      return runs.getDiff(request);
+    }, signal);
+    for await (const { patch } of stream) pieces.push(new Uint8Array(patch));
+    return new Uint8Array(await new Blob(pieces).arrayBuffer());
+  }
+
   async cancel({ includeDetached, signal }: With<{ includeDetached?: boolean }> = {}): Promise<Result> {
     const request = { runId: this.runId, includeDetached };
     const { result } = await this.#connection.call((runs) => runs.cancelRun(request), signal);

@@ -22,6 +22,7 @@ from runtree_service.agents.tenants import read_tenants
 from runtree_service.agents.tools.tool import Tool
 from runtree_service.domain.rules.rules import ASK_TOOL, Profile, Rules
 from runtree_service.engine.limits import unknown_limit
+from runtree_service.engine.owning.live import Listener
 from runtree_service.engine.running.execution import Execution, Runner
 from runtree_service.settings import Settings, explain
 
@@ -44,6 +45,7 @@ class Catalog:
     warnings: list[str]
     model_runtime: "ModelRuntime"
     skills: Skills
+    listeners: Sequence[Listener] = ()  # Parts of its tools that keep something for each tree.
 
 
 class ModelRuntime:

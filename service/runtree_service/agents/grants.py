@@ -128,6 +128,8 @@ def _hint(tool: str) -> str:
         return ": set `workspace`"
     if tool == "Skill":
         return ": the agents folder has no skill that a model may load"
+    if tool in ("Write", "Edit", "Bash"):
+        return ": set `workspace` and `sandbox`"
     if tool.split("(")[0] in ("Task", "Agent", *SPAWN_TOOLS):
         return ": list agents under `spawnable`"
     return ": name each tool" if "*" in tool.split("(")[0] else ""

@@ -13,6 +13,7 @@ from runtree_service import files
 from runtree_service.cli import (
     deleting,
     demo,
+    diff,
     forks,
     mcp,
     operate,
@@ -35,6 +36,7 @@ app = typer.Typer(
 for commands in (runs.app, chat.app, talk.app, forks.app, transcript.app, usage.app, operate.app, demo.app):
     app.add_typer(commands)
 app.add_typer(deleting.app)
+app.add_typer(diff.app)
 app.add_typer(mcp.app)
 app.add_typer(file_commands.app, name="file")
 app.add_typer(schedules.app, name="schedule")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from runtree.v1.event_pb2 import RunEvent
-from runtree_service.domain import jobs
+from runtree_service.domain import jobs, workspace
 from runtree_service.domain.budgets import reservations, usage
 from runtree_service.domain.calls import calls, memory, requests, retries, state, text
 from runtree_service.domain.children import family, polling, turns
@@ -36,6 +36,7 @@ CONCEPTS = (
     parking.APPLY,
     claims.APPLY,
     jobs.APPLY,
+    workspace.APPLY,
     wall.APPLY,  # Last, since it reads what the others have changed.
 )
 APPLIERS = {

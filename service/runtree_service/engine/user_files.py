@@ -47,7 +47,14 @@ class UserFiles:
         """All of it, which is never more than its caller has made room for."""
         if (size := (await self.find(file.file_id)).size) != file.size:
             raise refusal("INVALID_FIELD", f"the size of {file.file_id} must be given as {size}", "files")
-        return await self._store.call_blobs(self._store.blobs.read, self._whose, file.file_id)
+        return await self.get(file.file_id)
+
+    async def get(self, file_id: str) -> bytes:
+        return await self._store.call_blobs(self._store.blobs.read, self._whose, file_id)
+
+    async def put(self, data: bytes) -> str:
+        """Returns its id. It holds the files that it names."""
+        return await self._store.call_blobs(self._store.blobs.put, self._whose, self._holder, data)
 
     async def hold(self, file_id: str) -> bool:
         """False if the user has no such file, or only a damaged one, which a write would replace."""

@@ -80,6 +80,20 @@ class Settings(BaseSettings, Limits, Capacity):
     """The folder that `Read`, `Glob` and `Grep` are confined to. Unset turns them off."""
     workspace_allow: list[str] = []
     """Files there that the tools may read though they hold credentials, as globs such as `tests/*.key`."""
+    sandbox: bool = False
+    """Turns on `Write`, `Edit` and `Bash`, in [a copy of the workspace](../guides/sandbox.md) per tree."""
+    sandbox_folders: list[Path] = []
+    """More folders that commands may read, such as `/opt/node`. The `bin` of each is on their `PATH`."""
+    max_sandbox_seconds: float = Field(default=600, gt=0)
+    """The longest time-out that a command may ask for."""
+    max_sandbox_memory_bytes: int = Field(default=2 * 2**30, ge=2**24)
+    """The memory of one command's processes together."""
+    max_sandbox_processes: int = Field(default=256, ge=8)
+    """One command's processes and threads."""
+    max_sandbox_file_bytes: int = Field(default=256 * 2**20, ge=2**16, le=2**30)
+    """What one command may write, `/tmp` included, and the size of all the files that a tree has changed."""
+    max_sandbox_commands: int = Field(default=8, ge=1)
+    """Commands that one replica runs at once."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """`debug` also logs each run's start and end."""
     max_model_attempts: int = Field(default=8, ge=1)
@@ -258,6 +272,10 @@ def _read_file(path: Path) -> dict[str, Any]:
     for name in PATH_SETTINGS:
         if isinstance(values.get(name), str):
             values[name] = path.parent / Path(values[name]).expanduser()
+    if isinstance(folders := values.get("sandbox_folders"), list):
+        values["sandbox_folders"] = [
+            (path.parent / Path(str(each)).expanduser()).resolve() for each in folders
+        ]
     if isinstance(blobs := values.get("blobs"), str) and blobs and "://" not in blobs:
         values["blobs"] = str(path.parent / Path(blobs).expanduser())
     return values

@@ -20,7 +20,7 @@ async def of(execution: Execution, agent: ModelAgent, tools: Mapping[str, Tool])
     terms, own = execution.run.terms, dict[str, Tool]()
     for granted in (tools[name] for name in terms.granted_tools if name in tools):
         if granted.list_tools is None:
-            own[granted.name] = granted
+            own[granted.name] = granted.for_run(execution) if granted.for_run else granted
             continue
         for tool in await _listed(execution, granted.list_tools):
             if tool.name not in tools and grants.allows(agent, tool.name):

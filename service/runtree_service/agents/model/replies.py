@@ -35,6 +35,9 @@ class ToolResult:
     content: str
     shown: list[str] = field(default_factory=list)  # The children whose answers it gives.
     images: list[Image] = field(default_factory=list)
+    workspace_id: str = ""  # This and the rest are from a tool of the sandbox.
+    changed_paths: list[str] = field(default_factory=list)
+    is_error: bool = False
 
 
 def tell(

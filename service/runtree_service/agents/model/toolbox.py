@@ -29,7 +29,7 @@ from runtree_service.agents.model.at_hand import whole, with_values
 from runtree_service.agents.model.history import storable
 from runtree_service.agents.model.people import ASK_USER, People
 from runtree_service.agents.model.replies import ReplyLimits, ToolResult, cut
-from runtree_service.agents.tools.output import Output
+from runtree_service.agents.tools.output import InSandbox, Output
 from runtree_service.agents.tools.tool import OutcomeUnknown, Tool, ToolError
 from runtree_service.domain.calls import retries, state
 from runtree_service.domain.calls.calls import Calls
@@ -42,6 +42,7 @@ from runtree_service.engine.running.execution import Execution
 from runtree_service.engine.values import through_outages
 from runtree_service.settings import Settings
 
+MAX_CHANGED_PATHS = 100
 UPDATE_STATE = ToolDefinition(
     name="update_state",
     description="Sets keys of your durable state, which your caller gets too. Returns the state.",
@@ -100,6 +101,7 @@ class Toolbox:
         execution = self._execution
         event = ToolFinished(id=call.id, name=call.name, content=result.content, shown_run_ids=result.shown)
         event.images.extend(result.images)
+        event.workspace_id, event.changed_paths[:] = result.workspace_id, result.changed_paths
         event.is_error, event.outcome_unknown = error is not None, isinstance(error, OutcomeUnknown)
         is_replayed = self._delegates(call) and execution.run.is_forked
         reused = bool(is_replayed) and execution.decide(turns.as_before, event)
@@ -109,14 +111,16 @@ class Toolbox:
         self.finish(call, ToolResult(why), ToolError(why))
 
     async def _settle(self, call: ToolCall, places: asyncio.Semaphore, room: ReplyLimits) -> None:
-        note, failure, tool = "", None, self._tools.get(call.name)
+        note, tool = "", self._tools.get(call.name)
+        failure: Exception | None
         try:
             arguments = await schemas.patiently(self._arguments, call)
             earlier = self._execution.decide(past_tools.earlier, call)
-            if earlier.result is not None and self._is_reusable(call, arguments):
+            if earlier.result is not None and self._is_reusable(call, arguments, earlier.result):
                 event = ToolFinished(id=call.id, name=call.name, content=earlier.result.content)
                 event.images.extend(earlier.result.images)
-                event.is_error = earlier.result.is_error
+                event.is_error, event.workspace_id = earlier.result.is_error, earlier.result.workspace_id
+                event.changed_paths.extend(earlier.result.changed_paths)
                 return self._execution.decide(transcript.add, True, tool_finished=event)
             # A call that waits for a person takes no place from the others.
             may_have_run = earlier.outcome_unknown and tool is not None and not tool.safe_to_repeat
@@ -126,6 +130,7 @@ class Toolbox:
             call = ToolCall(id=call.id, name=call.name, arguments=shown, key=earlier.key)
             async with nullcontext() if call.name == ASK_TOOL and not tool else places:
                 result = await self._run(call, approved, room)
+            failure = ToolError(result.content) if result.is_error else None
         except Unavailable:
             raise
         except (ToolError, RuntreeError) as error:
@@ -135,10 +140,12 @@ class Toolbox:
     def _delegates(self, call: ToolCall) -> bool:
         return call.name in (*SPAWN_TOOLS, MESSAGE_TOOL) and call.name not in self._tools
 
-    def _is_reusable(self, call: ToolCall, arguments: dict[str, Any]) -> bool:
+    def _is_reusable(self, call: ToolCall, arguments: dict[str, Any], result: ToolFinished) -> bool:
         """The others act on the tree itself, so a fork needs them done again."""
         if call.name == MESSAGE_TOOL and self._delegates(call):
             return messages.needs_no_resend(self._execution.live.tree, arguments["run_id"])
+        if result.workspace_id:
+            return self._execution.decide(past_tools.stands_in_sandbox, result)
         is_ask = call.name == ASK_TOOL and past_tools.is_reused_turn(self._execution.run)
         return call.name in self._tools or is_ask
 
@@ -160,6 +167,10 @@ class Toolbox:
         without_secrets = known_secrets.get().masked
         if isinstance(output, str):
             return ToolResult(_fitted(without_secrets(output), limit))
+        if isinstance(output, InSandbox):  # No await may come before its event: the next call has its turn.
+            paths = [storable(path) for path in output.changed_paths[:MAX_CHANGED_PATHS]]
+            result = ToolResult(_fitted(without_secrets(output.text), limit), is_error=output.is_error)
+            return replace(result, workspace_id=output.workspace_id, changed_paths=paths)
         shown, notes = await asyncio.to_thread(images.fit, output.images, self._settings)
         return ToolResult(_fitted(without_secrets(output.text), limit) + notes, images=shown)
 
@@ -170,7 +181,7 @@ class Toolbox:
         while True:
             for name in tool.secrets:  # First, so that a wait for one holds nothing, and outlasts a crash.
                 await secrets.get(execution, name)
-            async with execution.attempt(call.id, tool.policy.limit) as permit:
+            async with execution.attempt(call.id, tool.policy.limit, tool.queue) as permit:
                 execution.decide(transcript.add, tool_started=call)
                 await execution.cleared()
                 value, raised = await tool.policy.attempt(

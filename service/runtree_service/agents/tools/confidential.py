@@ -18,6 +18,10 @@ NAMES = {
     "client_secret*.json secrets.json secrets.toml secrets.yml secrets.yaml .config/gh/hosts.yml",
     OWN: "runtree.toml",
 }
+PATTERNS = {
+    kind: re.compile("/(?:{})\\Z".format("|".join(globs.split()).replace(".", r"\.").replace("*", "[^/]*")))
+    for kind, globs in NAMES.items()
+}
 FOLDERS = ("/.ssh/", "/.gnupg/", "/.aws/", "/.azure/", "/.kube/", "/.config/gcloud/", "/.secrets/")
 HARMLESS_ENDINGS = (".example", ".sample", ".template", ".dist", ".pub")
 # With the key's first characters, since code and manuals also name the header.
@@ -35,8 +39,7 @@ def by_name(path: PurePath) -> str:
         return ""
     if any(folder in whole for folder in FOLDERS):
         return "in a folder of credentials"
-    lowered = PurePath(whole)
-    return next((kind for kind, globs in NAMES.items() if any(map(lowered.match, globs.split()))), "")
+    return next((kind for kind, pattern in PATTERNS.items() if pattern.search(whole)), "")
 
 
 def holds_private_key(content: bytes) -> bool:

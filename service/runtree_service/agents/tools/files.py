@@ -28,11 +28,17 @@ GLOB_PART = regex.compile(r"\*\*/?|\[[^]]+\]|.", regex.DOTALL)
 Count = Annotated[int, Field(ge=1)]
 
 
-def file_tools(root: Path, allowed: Sequence[str] = (), own: Sequence[Path] = ()) -> list[Tool]:
+def open_workspace(root: Path, allowed: Sequence[str], own: Sequence[Path]) -> "Workspace":
+    if not root.is_dir():
+        raise SetupError(f"the workspace {root} is not a folder")
     try:
-        files = Workspace(root.resolve(), allowed, own)
+        return Workspace(root.resolve(), allowed, own)
     except ToolError as error:
         raise SetupError(f"workspace_allow: {error}") from None
+
+
+def file_tools(root: Path, allowed: Sequence[str] = (), own: Sequence[Path] = ()) -> list[Tool]:
+    files = open_workspace(root, allowed, own)
     return [
         from_function(method, True, method.__name__.title())
         for method in (files.read, files.glob, files.grep)
@@ -50,10 +56,13 @@ class _Withheld(ToolError):
 class Workspace:
     """Withholds confidential files and the server's `own`, but for those that an `allowed` glob names."""
 
-    def __init__(self, root: Path, allowed: Sequence[str] = (), own: Sequence[Path] = ()) -> None:
-        self._root = root
+    def __init__(
+        self, root: Path, allowed: Sequence[str] = (), own: Sequence[Path] = (), is_copy: bool = False
+    ) -> None:
+        self.root = root
         self._allowed = [_from_glob(glob) for glob in allowed]
         self._own = own
+        self._is_copy = is_copy  # Commands have written it, so not even git's rules may lead out of it.
 
     def read(self, file_path: str, offset: Count = 1, limit: Count = 2000) -> str:
         """Reads a text file of the workspace, with line numbers: `limit` lines from line `offset`."""
@@ -68,7 +77,7 @@ class Workspace:
 
         Skips hidden and git-ignored files and folders. To look into such a folder, give it as `path`.
         """
-        return _listing(filter(self._may_list, self._files(path, pattern, _Search())))
+        return _listing(filter(self._may_list, self._files(path, pattern, Search())))
 
     def grep(self, pattern: str, path: str = ".", glob: str = "*") -> str:
         """Finds lines that match a regular expression, in a file or in a folder's files matching `glob`.
@@ -84,8 +93,21 @@ class Workspace:
         )
         return f"{found}\n[not searched, as not UTF-8 text of up to {MAX_FILE_BYTES >> 20} MiB: {names}]"
 
+    def content(self, name: str) -> bytes:
+        file = self._permitted(name)
+        if file.stat().st_size > MAX_FILE_BYTES:
+            raise ToolError(f"{name} is larger than {MAX_FILE_BYTES >> 20} MiB")
+        return self._content(file)
+
+    def link_target(self, name: str) -> str:
+        """Of a link that may be followed, as a relative path."""
+        if (target := self.inside(name)).is_file():
+            self.content(name)
+        link = self.root / name
+        return os.path.relpath(target, link.parent) if os.path.isabs(to := os.readlink(link)) else to
+
     def _matches(self, pattern: regex.Pattern[str], path: str, glob: str, unread: list[str]) -> Iterator[str]:
-        search, start = _Search(), self._inside(path)
+        search, start = Search(), self.inside(path)
         files = self._files(path, glob if "/" in glob else f"**/{glob}", search)
         is_one_file = start.is_file()
         for name in [self._name(start)] if is_one_file else files:
@@ -101,13 +123,13 @@ class Workspace:
                 if search.finds(pattern, line):
                     yield f"{name}:{number}:{line[:500]}"
 
-    def _files(self, path: str, glob: str, search: "_Search") -> Iterator[str]:
-        pattern, start = _from_glob(glob), self._inside(path)
+    def _files(self, path: str, glob: str, search: "Search") -> Iterator[str]:
+        pattern, start = _from_glob(glob), self.inside(path)
         if not start.is_dir():
             raise ToolError(f"{path} is not a folder")
-        for file in visible_files(start, self._root, search.finds):
+        for file in visible_files(start, self.root, search.finds, self._is_copy):
             wanted = search.finds(pattern, str(file.relative_to(start)))
-            if wanted and file.is_file() and file.resolve().is_relative_to(self._root):
+            if wanted and Path(os.path.realpath(file)).is_relative_to(self.root) and file.is_file():
                 yield self._name(file)
 
     def _may_list(self, name: str) -> bool:
@@ -121,12 +143,12 @@ class Workspace:
 
     def _permitted(self, path: str) -> Path:
         """The file that `path` leads to. A link is judged by its own name, and by that of its target."""
-        file, given = self._inside(path), self._root / path
+        file, given = self.inside(path), self.root / path
         if not file.is_file():
             raise ToolError(f"{path} is not a file")
         for each in (Path(os.path.realpath(given.parent), given.name), file):
-            if each.is_relative_to(self._root):
-                self._withhold(each, confidential.by_name(each.relative_to(self._root)))
+            if each.is_relative_to(self.root):
+                self._withhold(each, confidential.by_name(each.relative_to(self.root)))
         if confidential.is_among(file, self._own):
             self._withhold(file, confidential.OWN)
         return file
@@ -142,27 +164,24 @@ class Workspace:
             raise _Withheld(self._name(file), kind)
 
     def _name(self, file: Path) -> str:
-        return str(file.relative_to(self._root))
+        return str(file.relative_to(self.root))
 
-    def _inside(self, path: str) -> Path:
-        resolved = Path(os.path.realpath(self._root / path))
+    def inside(self, path: str) -> Path:
+        resolved = Path(os.path.realpath(self.root / path))
         # realpath gives up at a loop of links, and leaves the rest of the path unresolved.
-        if not resolved.is_relative_to(self._root) or Path(os.path.realpath(resolved)) != resolved:
+        if not resolved.is_relative_to(self.root) or Path(os.path.realpath(resolved)) != resolved:
             raise ToolError(f"{path} is outside the workspace")
         return resolved
 
     def _lines(self, name: str) -> list[str]:
-        file = self._permitted(name)
-        if file.stat().st_size > MAX_FILE_BYTES:
-            raise ToolError(f"{name} is larger than {MAX_FILE_BYTES >> 20} MiB")
         try:
-            text = io.TextIOWrapper(io.BytesIO(self._content(file)), encoding="utf-8-sig")
+            text = io.TextIOWrapper(io.BytesIO(self.content(name)), encoding="utf-8-sig")
             return [line.removesuffix("\n") for line in text]
         except (UnicodeDecodeError, PermissionError):
             raise ToolError(f"{name} cannot be read as UTF-8 text") from None
 
 
-class _Search:
+class Search:
     """Unlike `re`, `regex` can time out and frees other threads, so no pattern stalls the server."""
 
     def __init__(self) -> None:

@@ -19,7 +19,17 @@ class Illustrated:
     images: list[bytes]
 
 
-Output = str | Illustrated
+@dataclass(frozen=True)
+class InSandbox:
+    """Text, with the version of the tree's files that the call leaves, and the paths that it changed."""
+
+    text: str
+    workspace_id: str
+    changed_paths: list[str]
+    is_error: bool = False
+
+
+Output = str | Illustrated | InSandbox
 
 
 def marked(image: bytes, images: list[bytes]) -> str:

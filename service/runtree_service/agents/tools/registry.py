@@ -1,5 +1,6 @@
 """Gathers every tool that this server has."""
 
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
@@ -15,12 +16,12 @@ from runtree_service.domain.rules.rules import SPAWN_TOOLS
 from runtree_service.settings import Settings
 
 
-async def open_tools(folder: Folder, settings: Settings, stack: AsyncExitStack) -> dict[str, Tool]:
+async def open_tools(
+    folder: Folder, settings: Settings, stack: AsyncExitStack, sandboxed: Sequence[Tool] = ()
+) -> dict[str, Tool]:
     """MCP servers stay up until `stack` closes."""
-    found: list[tuple[str, Tool]] = []
-    if settings.workspace:
-        if not settings.workspace.is_dir():
-            raise SetupError(f"the workspace {settings.workspace} is not a folder")
+    found = [("sandbox", tool) for tool in sandboxed]
+    if settings.workspace and not sandboxed:
         readers = file_tools(settings.workspace, settings.workspace_allow, settings.own_files())
         found += [("workspace", tool) for tool in readers]
     if folder.skills.offered():

@@ -17,6 +17,7 @@ from runtree.tasks.scope import contain
 from runtree_service import schemas
 from runtree_service.agents.tools import defaults
 from runtree_service.agents.tools.output import Output, from_value
+from runtree_service.engine.running.execution import Execution, Queue
 
 log = logging.getLogger("runtree.agent")
 
@@ -49,6 +50,8 @@ class Tool:
     bind: defaults.Bind | None = None  # Only a function has one.
     secrets: tuple[str, ...] = ()  # Those that every call needs.
     list_tools: ListTools | None = None  # It only stands for these, which differ from user to user.
+    for_run: Callable[[Execution], "Tool"] | None = None  # It only stands for this, which has a tree's files.
+    queue: Queue | None = None  # In which its calls take turns.
 
     @property
     def flaw(self) -> str:

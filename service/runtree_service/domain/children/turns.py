@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from runtree.v1.event_pb2 import Admitted, Queued, RunEvent
 from runtree.v1.payload_pb2 import Payload
+from runtree_service.domain import workspace
 from runtree_service.domain.calls import memory
 from runtree_service.domain.calls.state import State
 from runtree_service.domain.tree.run import Run
@@ -44,6 +45,7 @@ def handed_on(earlier: Run) -> Admitted | str:
         state_payload=earlier[State].value,
         named_children=earlier[Conversations].latest,
         memory=memory.of(earlier),
+        workspace_id=workspace.left_by(earlier),
     )
 
 

@@ -7,6 +7,7 @@ from runtree.runs import tree_of
 from runtree.v1 import event_pb2 as ev
 from runtree.v1.run_pb2 import RunSpec
 from runtree.v1.run_service_pb2 import ForkRunRequest
+from runtree_service.domain import workspace
 from runtree_service.domain.children import family, terms
 from runtree_service.domain.forks import originals, runs
 from runtree_service.domain.forks.originals import Original
@@ -84,6 +85,7 @@ def root_terms(request: ForkRunRequest, sources: Sequence[Original], rules: Rule
         run_id=sources[0].events[0].run_id,
         at_sequence=request.at_sequence,
         model=request.model or old.fork.model,
+        workspace_id=workspace.after(sources[0].events),
     )
     fork.earlier_run_ids.extend(filter(None, [old.fork.run_id, *old.fork.earlier_run_ids]))
     if fork.model:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from runtree.runs import call_key
 from runtree.v1.event_pb2 import RunEvent, ToolCall, ToolFinished
+from runtree_service.domain import workspace
 from runtree_service.domain.forks import originals
 from runtree_service.domain.forks.originals import PastRun
 from runtree_service.domain.talk.transcript import UNKNOWN_OUTCOME, Transcript
@@ -67,7 +68,12 @@ class ToolCalls:
             return Earlier(None, key, past.retried and kinds["tool_started"] > kinds["attempt_failed"])
         result = past.with_values(end).tool_finished
         later = (alike[n] for n in range(occurrence + 1, len(alike)))
-        if not result.is_error or any(self._succeeded_after(each, end.sequence) for each in later):
+        # What the sandbox refused then, it might now do to files that have moved on.
+        if (
+            not result.is_error
+            or result.workspace_id
+            or any(self._succeeded_after(each, end.sequence) for each in later)
+        ):
             return Earlier(result)
         # Format 1 says it only in words.
         return Earlier(None, key, result.outcome_unknown or result.content == UNKNOWN_OUTCOME)
@@ -103,6 +109,12 @@ def earlier(tree: Tree, run: Run, call: ToolCall) -> Earlier:
 def is_reused_turn(run: Run) -> bool:
     """Whether the model's latest reply is the original's, so that all before it is as it was."""
     return next(e.reused for e in reversed(run[Transcript].events) if e.HasField("model_responded"))
+
+
+def stands_in_sandbox(tree: Tree, run: Run, result: ToolFinished) -> bool:
+    """A new reply gets today's files. But it does not repeat an edit while they are still the original's."""
+    is_untouched = workspace.version_of(tree) == tree.root.terms.fork.workspace_id
+    return is_reused_turn(run) or (is_untouched and bool(result.changed_paths))
 
 
 def _identity(call: ToolCall) -> Identity:

@@ -10,7 +10,7 @@ from runtree.errors import refusal
 from runtree.runs import NOT_A_ROOT
 from runtree.v1 import event_pb2 as ev
 from runtree.v1.run_pb2 import RunSpec
-from runtree_service.domain import views
+from runtree_service.domain import views, workspace
 from runtree_service.domain.budgets import reservations
 from runtree_service.domain.budgets.caps import Spare
 from runtree_service.domain.budgets.usage import Spent
@@ -73,6 +73,7 @@ def begin_anew(tree: Tree, attempt: int) -> None:
         paused=run.paused,
         continues_run_id=run[Turn].continues,
         memory=memory.of(run),
+        workspace_id=workspace.version_of(tree),
     )
     large.copy_text(spec, continued.input, "prompt")
     continued.clock_time.FromMicroseconds(run.clock_started_at)
@@ -112,7 +113,11 @@ def as_own_tree(events: list[ev.RunEvent]) -> list[ev.RunEvent]:
         first.spawned.spec.budget.CopyFrom(carried.budget)
     for arrival in arrivals:
         arrival.reused = True
-    admitted = ev.Admitted(continues_run_id=carried.continues_run_id, memory=carried.memory)
+    if first.spawned.fork.workspace_id:
+        first.spawned.fork.workspace_id = carried.workspace_id
+    admitted = ev.Admitted(
+        continues_run_id=carried.continues_run_id, memory=carried.memory, workspace_id=carried.workspace_id
+    )
     if carried.HasField("state_payload"):
         admitted.state_payload.CopyFrom(carried.state_payload)
     began = ev.RunEvent(run_id=first.run_id, sequence=events[at].sequence, admitted=admitted)

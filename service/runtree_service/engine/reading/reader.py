@@ -126,11 +126,7 @@ class Reader:
             return views.in_full(tree, tree.run(self.run_id), descendants)
 
         if as_of:
-            await self.check(caller, as_of, "as_of_sequence")
-            await self._store.call(
-                segments.require_unpruned, self._store.db, self._tree_id, as_of, "as_of_sequence"
-            )
-            return view(await self._copies.as_of(self._tree_id, as_of))
+            return view(await self.as_of(caller, as_of))
         caller.require_may_read(await self.root(), self.run_id)
         store, row = self._store, await self.row()
         stored = await store.call(run_rows.in_full, store.db, row, descendants) if row else None
@@ -138,6 +134,12 @@ class Reader:
         if self.run_id == self._tree_id and found.run.HasField("end_time"):
             found.run.retried_by = await store.call(store.log.retry_of, self.run_id)
         return found
+
+    async def as_of(self, caller: Caller, sequence: int) -> Tree:
+        store = self._store
+        await self.check(caller, sequence, "as_of_sequence")
+        await store.call(segments.require_unpruned, store.db, self._tree_id, sequence, "as_of_sequence")
+        return await self._copies.as_of(self._tree_id, sequence)
 
     async def row(self) -> RunRow | None:
         if self._in_memory():

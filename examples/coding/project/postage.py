@@ -1,0 +1,3 @@
+def parcels(items, per_parcel):
+    """How many parcels an order needs."""
+    return items // per_parcel
