@@ -14,8 +14,6 @@ import pytest
 from runtree import testing
 from runtree.errors import SetupError
 from runtree_service.agents.sandbox import bubblewrap
-from runtree_service.agents.sandbox.sandbox import open_sandbox
-from runtree_service.settings import Settings
 from tests.support import sandbox
 from tests.support.provider import Provider
 from tests.support.sandbox import applied, bash, contents, do, edit, read, write
@@ -152,6 +150,7 @@ EXCESSES = {
         bash(f"for n in 1 2 3; do {HOLD.format(30)} & done; wait"),
         "max_sandbox_memory_bytes",
     ),
+    "uncounted memory": (bash("/usr/bin/python3 -c 'import os; os.memfd_create(\"x\")'"), "not implemented"),
     "folder": (bash("for n in 1 2 3 4; do head -c 1M /dev/zero > $n; done"), "filled its 2,097,152 bytes"),
     "tmp": (bash("touch made; for n in 1 2 3 4; do head -c 1M /dev/zero > /tmp/$n; done"), "filled its"),
     "sparse files": (bash("truncate -s 1M 1 2 3 4"), "wrote over"),
@@ -214,17 +213,16 @@ async def test_parallel_children_take_turns(client):
     assert (await do(client, write("count", "0"), spawn, bash("cat count")))[1][-1] == "6\n"
 
 
-async def test_commands_can_read_a_shared_folder_but_not_its_credentials(settings, project, tmp_path):
-    (skill := tmp_path / "skill").mkdir(0o700)
-    (skill / "run.sh").write_text("echo ran")
-    (skill / ".env").write_text("A=1")
+async def test_commands_can_read_skills_and_named_folders_but_no_skills_credentials(settings, tmp_path):
+    (skill := settings["agents"] / "skills/greet").mkdir(0o700, parents=True)
+    for name, text in {"SKILL.md": "Greets.", "run.sh": "echo ran", ".env": "A=1", ".mcp.json": "{}"}.items():
+        (skill / name).write_text(text)
     (programs := tmp_path / "tools/bin").mkdir(parents=True)
     (programs / "tool").write_text("#!/bin/sh\necho tool")
     (programs / "tool").chmod(0o755)
-    async with open_sandbox(Settings(**settings, sandbox_folders=[programs.parent])) as opened:
-        (files := tmp_path / "files").mkdir()
-        ran = await opened.run(f"cd {opened.share(skill)}; ls -A; sh run.sh; tool; touch new", 30, files)
-    assert ran.output.startswith("run.sh\nran\ntool\n") and "Read-only file system" in ran.output
+    async with testing.serve(**settings, sandbox_folders=[programs.parent]) as client:
+        _, [output] = await do(client, bash("cd /skills/greet; ls -A; sh run.sh; tool; touch new"))
+    assert output.startswith("SKILL.md\nrun.sh\nran\ntool\n") and "Read-only file system" in output
 
 
 async def test_a_server_that_cannot_isolate_does_not_start(settings, tmp_path, monkeypatch):

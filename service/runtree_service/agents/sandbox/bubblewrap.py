@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 
-from runtree_service.agents.sandbox import overlay
+from runtree_service.agents.sandbox import overlay, system_calls
 from runtree_service.agents.sandbox.isolation import MAX_CHANGED_FILES, WORKSPACE, Ran
 from runtree_service.agents.tools.tool import ToolError
 from runtree_service.settings import Settings
@@ -56,15 +56,13 @@ class Bubblewrap:
         self._places = asyncio.Semaphore(settings.max_sandbox_commands)
 
     async def run(self, command: str, seconds: float, files: Path, shown: Mapping[str, Path]) -> Ran:
-        arguments = [*self._outer(files, shown), *self._inner(shown), *self._limited(command)]
         # Outside the run, whose cancel would also stop asyncio's own task that connects the pipes.
-        return await asyncio.create_task(self._run(arguments, seconds), context=contextvars.Context())
+        work = self._run(command, seconds, files, shown)
+        return await asyncio.create_task(work, context=contextvars.Context())
 
-    async def _run(self, arguments: list[str], seconds: float) -> Ran:
+    async def _run(self, command: str, seconds: float, files: Path, shown: Mapping[str, Path]) -> Ran:
         async with self._places:
-            process = await asyncio.create_subprocess_exec(
-                *arguments, stdin=PIPE, stdout=PIPE, stderr=STDOUT, env={"PATH": PATH}, start_new_session=True
-            )
+            process = await self._start([*self._outer(files, shown), *self._inner(shown)], command)
             with ExitStack() as stack:
                 running = _Running(process, self._settings, stack)
                 try:
@@ -78,6 +76,22 @@ class Bubblewrap:
                 limit, loop = self._settings.max_sandbox_file_bytes, asyncio.get_running_loop()
                 edits = await asyncio.shield(loop.run_in_executor(None, overlay.take_edits, upper, limit))
                 return Ran(running.output, await process.wait(), edits)
+
+    async def _start(self, bwraps: list[str], command: str) -> asyncio.subprocess.Process:
+        program, rules = system_calls.program(), os.memfd_create("seccomp")
+        try:
+            os.pwrite(rules, program, 0)
+            return await asyncio.create_subprocess_exec(
+                *(*bwraps, "--seccomp", str(rules), *self._limited(command)),
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=STDOUT,
+                env={"PATH": PATH},
+                pass_fds=[rules],
+                start_new_session=True,
+            )
+        finally:
+            os.close(rules)
 
     def _outer(self, files: Path, shown: Mapping[str, Path]) -> list[str]:
         size = self._settings.max_sandbox_file_bytes

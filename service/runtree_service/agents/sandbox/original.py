@@ -50,7 +50,7 @@ class Original:
             if entry:
                 entries[path], size = entry, size + entry.size
             if len(entries) > MAX_FILES or size > MAX_BYTES:
-                raise OSError(f"the workspace has over {MAX_FILES:,} files or {MAX_BYTES >> 30} GiB")
+                raise OSError(f"the folder to copy has over {MAX_FILES:,} files or {MAX_BYTES >> 30} GiB")
         self._known = known
         if entries != self._entries or not self.latest.id:
             self.latest, self._entries = self._snapshot(entries), entries

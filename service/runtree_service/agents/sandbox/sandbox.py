@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
@@ -58,14 +58,17 @@ class Sandbox(Listener):
             file.chmod(0o644)
             self._shown[f"/etc/{name}"] = file
 
-    def share(self, folder: Path) -> str:
-        """Lets commands read a folder as it is now, less what `Read` refuses. Returns its path there."""
-        if (place := str(folder.absolute())) not in self._shown:
-            original = self._reading(Workspace(folder.resolve(), own=self.settings.own_files()))
-            checkout = Checkout(self._new_path(), original, self._isolation.owner)
+    def share(self, folder: Path, place: str, withheld: Sequence[Path] = ()) -> None:
+        """Lets commands read a folder at `place`: as it is now, and less what `Read` would refuse."""
+        if os.path.normpath(place) != place:
+            raise SetupError(f"sandbox: {folder} cannot be shown to commands as {place!r}")
+        original = self._reading(Workspace(folder.resolve(), own=[*self.settings.own_files(), *withheld]))
+        checkout = Checkout(self._new_path(), original, self._isolation.owner)
+        try:
             checkout.update(original.scan().files)
-            self._shown = dict(sorted({**self._shown, place: checkout.path}.items()))
-        return place
+        except OSError as error:
+            raise SetupError(f"sandbox: cannot copy {folder}: {error}") from None
+        self._shown[place] = checkout.path
 
     def copy_of(self, live: LiveTree) -> "Copy":
         """It costs nothing until it is used."""

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from runtree.agents.definitions import ToolContext
+from runtree_service.agents.projects.skills import Skills
 from runtree_service.agents.sandbox import versions
 from runtree_service.agents.sandbox.isolation import FOLDER, PLAIN, WORKSPACE, Content, Edits, mode_of
 from runtree_service.agents.sandbox.sandbox import Sandbox
@@ -25,7 +26,9 @@ DEFAULT_MILLISECONDS = 120_000
 MAX_COMMAND_BYTES = 100_000  # Linux takes 128 KiB in one argument.
 
 
-def sandbox_tools(sandbox: Sandbox) -> list[Tool]:
+def sandbox_tools(sandbox: Sandbox, skills: Skills) -> list[Tool]:
+    for place, folder in skills.folders().items():
+        sandbox.share(folder, place, withheld=[folder / ".mcp.json"])
     return [_tool(sandbox, name) for name in NAMES]
 
 

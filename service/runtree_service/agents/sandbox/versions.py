@@ -39,7 +39,7 @@ class Entry(NamedTuple):
         return cls(content.mode, content.modified_ns, digest, len(content.data))
 
     def is_like(self, other: "Entry | None") -> bool:
-        return other is not None and self[:4] == other[:4]
+        return self is other or (other is not None and self[:4] == other[:4])
 
     def within(self, pack: bytes) -> bytes:
         return pack[self.offset : self.offset + self.size]
