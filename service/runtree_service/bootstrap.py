@@ -109,7 +109,7 @@ async def open_catalog(settings: Settings, stack: AsyncExitStack, folder: Folder
     folder = folder or read_folder(settings.agents)
     sandbox = await stack.enter_async_context(open_sandbox(settings)) if settings.sandbox else None
     tools = await open_tools(
-        folder, settings, stack, sandbox_tools(sandbox, folder.skills) if sandbox else ()
+        folder, settings, stack, sandbox_tools(sandbox, folder.places()) if sandbox else ()
     )
     return replace(build_catalog(folder, tools, settings), listeners=[sandbox] if sandbox else [])
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import runtree
+from tests.conftest import require
 from tests.support.in_process import question_of
 from tests.support.mcp_accounts import accounts
 from tests.support.obedient import answers, obey, orders, told
@@ -126,3 +127,24 @@ async def test_a_projects_server_on_http_gets_its_header_once_the_settings_name_
             assert not requests
         async with serve(root, mcp={"crm": {"variables": ["CRM"]}}) as app:
             assert (await told(app, "a", ("mcp__crm__whoami", {})))[0].startswith("ann with")
+
+
+async def test_a_skills_commands_run_only_in_the_sandbox_and_only_for_an_agent_with_bash(serve, tmp_path):
+    require(shutil.which("bwrap"), "bubblewrap")
+    files = {
+        "kit/.claude-plugin/plugin.json": {"name": "kit"},
+        "kit/agents/coder.md": "---\ntools: Skill, Bash\n---",
+        "kit/agents/reader.md": "---\ntools: Skill\n---",
+        "kit/skills/s/SKILL.md": "---\nallowed-tools: Bash\n---\nSee !`sh ${CLAUDE_SKILL_DIR}/scripts/go.sh`",
+        "kit/skills/s/scripts/go.sh": "touch made; pwd",
+        "bare/.claude-plugin/plugin.json": {"name": "bare"},
+        "bare/note": "A plugin with no skill.",
+    }
+    root, command = write(tmp_path / "agents", files), "sh /plugins/kit/skills/s/scripts/go.sh"
+    workspace, bash = write(tmp_path / "work", {"a": ""}), ("Bash", {"command": command})
+    async with serve(root, workspace=workspace, sandbox=True) as app:
+        text, refused = await told(app, "reader", skill("s"), bash)
+        assert (f"[the output of `{command}`]" in text, "you may not call" in refused) == (True, True)
+        ran, note = await told(app, "coder", bash, ("Bash", {"command": "cat /plugins/bare/note"}))
+    assert (ran.strip(), note) == ("/workspace", "A plugin with no skill.")
+    assert not list(tmp_path.glob("**/made"))

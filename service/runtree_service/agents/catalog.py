@@ -77,7 +77,7 @@ def build_catalog(folder: Folder, tools: Mapping[str, Tool], settings: Settings)
         except RuntreeError as error:
             raise SetupError(error.message) from None
     _check_limits(folder, tools, settings)
-    if "Bash" not in tools:
+    if not settings.sandbox:
         warnings += [
             f"{skill.source}: its commands run only in the sandbox: set `workspace` and `sandbox = true`"
             for skill in folder.skills.offered()

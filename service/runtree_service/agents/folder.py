@@ -40,6 +40,13 @@ class Folder:
         elif isinstance(member, Lifespan) and member not in self.lifespans:
             self.lifespans.append(member)
 
+    def places(self) -> dict[str, Path]:
+        """The folders of its plugins and skills, by where commands find them."""
+        own = {
+            s.place: s.folder for s in self.skills.offered() if s.folder and s.place.startswith("/skills/")
+        }
+        return {home.place: home.root for home in self.homes if home.plugin} | own
+
     @asynccontextmanager
     async def alive(self) -> AsyncIterator["Folder"]:
         """Runs the lifespan, and gives a copy whose agents and tools have their `deps`."""

@@ -93,16 +93,6 @@ class Skills:
     def offered(self) -> list[Skill]:
         return [skill for skill in self._by_name.values() if skill.is_for_models]
 
-    def folders(self) -> dict[str, Path]:
-        """All that models may read of them, by where their commands find it."""
-        found = {}
-        for skill in self.offered():
-            if skill.home and skill.home.plugin:
-                found[str(skill.home.place)] = skill.home.root
-            if skill.folder and skill.place.startswith("/skills/"):
-                found[skill.place] = skill.folder
-        return found
-
     def find(self, name: str) -> Skill:
         """Raises LookupError, with the reason."""
         name = name.strip().removeprefix("/")

@@ -2,6 +2,7 @@
 
 import inspect
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,6 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from runtree.agents.definitions import ToolContext
-from runtree_service.agents.projects.skills import Skills
 from runtree_service.agents.sandbox import versions
 from runtree_service.agents.sandbox.isolation import FOLDER, PLAIN, WORKSPACE, Content, Edits, mode_of
 from runtree_service.agents.sandbox.sandbox import Sandbox
@@ -26,8 +26,8 @@ DEFAULT_MILLISECONDS = 120_000
 MAX_COMMAND_BYTES = 100_000  # Linux takes 128 KiB in one argument.
 
 
-def sandbox_tools(sandbox: Sandbox, skills: Skills) -> list[Tool]:
-    for place, folder in skills.folders().items():
+def sandbox_tools(sandbox: Sandbox, places: Mapping[str, Path]) -> list[Tool]:
+    for place, folder in places.items():
         sandbox.share(folder, place, withheld=[folder / ".mcp.json"])
     return [_tool(sandbox, name) for name in NAMES]
 
