@@ -50,7 +50,11 @@ async def test_each_tree_has_its_own_copy_and_the_original_never_changes(client,
     _, results = await do(
         client,
         [write("/workspace/src/b.txt", "two more\n"), edit("a.txt", "one", "1"), bash("echo 3 >> a.txt")],
-        [read("a.txt"), ("Glob", {"pattern": "**"}), ("Grep", {"pattern": "two", "path": "/workspace"})],
+        [
+            read("a.txt"),
+            ("Glob", {"pattern": "/workspace/**"}),
+            ("Grep", {"pattern": "two", "path": "/workspace"}),
+        ],
         bash("cat src/b.txt; exit 3", description="Shows it"),
     )
     assert results[3:] == [
@@ -76,6 +80,7 @@ async def test_a_call_that_cannot_be_done_says_why_and_changes_nothing(client, p
         "outside the workspace": write("../escaped", ""),
         "too long": write("n" * 300, ""),
         "lone surrogate": write("b", "\ud800"),
+        "path may have no NUL": read("a\0"),
         "no NUL": bash("true\0"),
         "outlasts": bash("true", run_in_background=True),
     }

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -13,7 +12,7 @@ from runtree_service.store.migrations import open_database
 from tests.support import sandbox
 from tests.support.in_process import question_of, rests
 from tests.support.provider import Provider
-from tests.support.sandbox import bash, do, edit, read, write
+from tests.support.sandbox import bash, do, edit, is_running, read, write
 from tests.support.server import sql
 from tests.support.waiting import events_until, eventually
 
@@ -41,16 +40,6 @@ def settings(tmp_path, scratch, sqlite):
 
 def copies(scratch):
     return list(scratch.glob("runtree-sandbox-*/*/log"))
-
-
-def is_running(marker):
-    def has_it(process):
-        try:
-            return (process / "cmdline").read_bytes().startswith(marker.encode())
-        except OSError:
-            return False
-
-    return any(map(has_it, Path("/proc").glob("[0-9]*")))
 
 
 async def child(ctx, *turns):

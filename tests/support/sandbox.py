@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import subprocess
+from pathlib import Path
 
 from tests.conftest import require
 from tests.support.provider import Reply
@@ -84,3 +85,13 @@ def applied(patch, original, folder):
     env = os.environ | {"GIT_CEILING_DIRECTORIES": str(folder.parent)}
     subprocess.run(["git", "apply", "--whitespace=nowarn"], input=patch, cwd=folder, env=env, check=True)
     return folder
+
+
+def is_running(marker):
+    def has_it(process):
+        try:
+            return (process / "cmdline").read_bytes().startswith(marker.encode())
+        except OSError:
+            return False
+
+    return any(map(has_it, Path("/proc").glob("[0-9]*")))

@@ -100,7 +100,8 @@ class Bubblewrap:
         arguments += f"--perms 0777 --size {size} --tmpfs /scratch".split()
         for number, source in enumerate(shown.values()):
             arguments += ["--ro-bind", str(source), f"/shown{number}"]
-        if self.owner:
+        if self.owner:  # bwrap may not signal nobody as it dies, so a shell that may stands between them.
+            arguments += ["sh", "-c", '"$@"; exit', "sh"]
             arguments += f"setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups --pdeathsig KILL".split()
         return [*arguments, "sh", "-c", PREPARE, "sh"]
 

@@ -42,9 +42,10 @@ def _tool(sandbox: Sandbox, name: str) -> Tool:
         copy = sandbox.copy_of(execution.live)
 
         async def call(arguments: dict[str, Any], context: ToolContext) -> InSandbox:
-            arguments, blobs = bind(arguments), execution.files
-            for key in {"file_path", "path"} & arguments.keys():
-                arguments[key] = _relative(arguments[key])
+            blobs, paths = execution.files, {"file_path", "path", "pattern" if name == "Glob" else "glob"}
+            arguments = {
+                key: _relative(each) if key in paths else each for key, each in bind(arguments).items()
+            }
             version_id = await through_outages(lambda: copy.open(blobs, version_of(execution.live.tree)))
             this = Call(sandbox, copy.path)
             work = partial(getattr(this, name.lower()), **arguments)
@@ -60,6 +61,9 @@ def _tool(sandbox: Sandbox, name: str) -> Tool:
 
 
 def _relative(path: str) -> str:
+    if "\0" in path:
+        raise ToolError("a path may have no NUL")
+    versions.check_path(path)
     return "." if path == WORKSPACE else path.removeprefix(f"{WORKSPACE}/") or "."
 
 
@@ -125,7 +129,6 @@ class Call(Workspace):
         )
 
     def _put(self, file_path: str, text: str) -> None:
-        versions.check_path(file_path)
         file, root = self.inside(file_path), self.root
         versions.check_path(path := str(file.relative_to(root)))
         if file.is_dir() or file.is_symlink():
