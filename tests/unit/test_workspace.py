@@ -23,6 +23,7 @@ KEYS = {
 }
 NAMES = (
     ".env .ENV.Local src/.env.production prod.env .envrc ID_RSA tls/server.KEY a.p12 .netrc .npmrc .pgpass"
+    " .mcp.json .claude/settings.local.json"
 )
 NAMES += " .git/config .aws/config .docker/config.json app/secrets.yaml terraform.tfstate other/Runtree.toml"
 

@@ -15,7 +15,8 @@ NAMES = {
     ".pypirc .htpasswd .git-credentials .git/config .dockercfg .docker/config.json .s3cfg .boto .vault-token "
     ".terraformrc *.tfstate *.tfstate.backup *.tfvars kubeconfig *.kubeconfig .*_history .credentials.json "
     "credentials credentials.json credentials.toml credentials.yml credentials.yaml *_credentials.json "
-    "client_secret*.json secrets.json secrets.toml secrets.yml secrets.yaml .config/gh/hosts.yml",
+    "client_secret*.json secrets.json secrets.toml secrets.yml secrets.yaml .config/gh/hosts.yml "
+    ".mcp.json .claude/settings.local.json",
     OWN: "runtree.toml",
 }
 PATTERNS = {
