@@ -19,6 +19,7 @@ from runtree.pydantic_ai import Durable
 from runtree.testing import crash_everywhere, simulate
 from runtree_service.agents.model.recollection import Recollection
 from runtree_service.cli.trees import events_so_far
+from tests.adapters.stage import HERE, open_stage
 from tests.support.models import rebuilt
 from tests.support.provider import Provider, Reply
 from tests.support.waiting import all_events, eventually
@@ -293,3 +294,47 @@ async def test_an_approval_that_the_program_handles_is_no_question():
         assert (await run.result()).final_text == "The tool call was denied."
         assert [call.messages[-1]["role"] for call in await calls_of(sim, run)] == ["user", "tool"]
     assert not any(event.HasField("question_asked") for event in events)
+
+
+async def test_an_approval_shows_the_tools_defaults():
+    schema = {
+        "type": "object",
+        "properties": {"order": {}, "cents": {"default": 500}, "note": {"default": ""}},
+    }
+
+    @agent
+    async def shop(ctx, prompt):
+        said = await adapters.approve("refund", {"order": "x", "note": "late"}, schema)
+        return [said.approved, said.edited]
+
+    async with simulate(shop) as sim:
+        run = await sim.start(shop)
+        await sim.advance(1)
+        question = await anext(sim.list_questions())
+        shown = json.loads(question.arguments_payload.json)
+        await sim.answer(question.question_id, shown, approve=True)
+        assert (await run.result()).structured == [True, False]
+    assert shown == {"order": "x", "note": "late", "cents": 500}
+
+
+async def test_a_secret_is_masked_in_the_record_of_a_request(provider):
+    @agent
+    async def asker(ctx, prompt):
+        key = (await ctx.secret("shop")).get_secret_value()
+        async with AsyncOpenAI(base_url=provider.url, api_key="dummy") as client:
+            return await chat(client, f"Use {key}.")
+
+    async with simulate(asker) as sim:
+        await sim.put_secret("shop", 'quiet "words" 4711')
+        run = await sim.start(asker)
+        stored = b"".join(event.SerializeToString() for event in await all_events(run))
+        [call] = await calls_of(sim, run)
+    assert "4711" in json.dumps(provider.requests[0].body)
+    assert (call.messages[0]["content"], b"words" in stored) == ("Use ***.", False)
+
+
+async def test_a_refusal_for_length_shrinks_the_window_for_good():
+    """The settings give this model no window, and it has a small one."""
+    async with open_stage(HERE / "agents/with_pydantic_ai.py") as stage:
+        ends = [await stage.run(f"{n}{'w' * 900}", model="llama", conversation="c") for n in range(12)]
+    assert [result.status for result in ends].count(Status.FAILED) == 1

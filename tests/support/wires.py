@@ -106,7 +106,8 @@ def _whole_chat(chunks):
     message = {"role": "assistant", "content": "".join(c["delta"].get("content") or "" for c in choices)}
     if calls := choices[-1]["delta"].get("tool_calls"):
         message |= {"tool_calls": calls, "content": message["content"] or None}
-    return chunks[-1] | {"object": "chat.completion", "choices": [choices[-1] | {"message": message}]}
+    choice = {key: value for key, value in choices[-1].items() if key != "delta"}
+    return chunks[-1] | {"object": "chat.completion", "choices": [choice | {"message": message}]}
 
 
 def _whole_message(events):

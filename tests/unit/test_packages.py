@@ -21,7 +21,10 @@ def test_both_packages_have_one_version_and_the_same_bounds():
     assert (sdk["version"], sdk["requires-python"]) == (whole["version"], whole["requires-python"])
     assert SDK["build-system"] == WHOLE["build-system"]
     needed = chain(sdk["dependencies"], *sdk["optional-dependencies"].values())
-    assert bounds(needed) - bounds(whole["dependencies"]) == set()
+    assert (
+        bounds(needed) - bounds(chain(whole["dependencies"], *whole["optional-dependencies"].values()))
+        == set()
+    )
 
 
 def test_the_sdk_has_at_most_six_dependencies():

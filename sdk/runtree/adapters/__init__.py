@@ -12,10 +12,10 @@ with needs_extra("http", "runtree.adapters"):
         tool_call,
         write,
     )
-    from runtree.adapters.memory import Memory, remember
+    from runtree.adapters.memory import Memory, can_remember, remember
     from runtree.adapters.meter import Doubt, Meter, Unseen, Usage, pause_before_retry, was_free
     from runtree.adapters.questions import Approval, approve, interrupt
-    from runtree.adapters.sections import Section, current, in_step, section
+    from runtree.adapters.sections import Section, current, in_step, is_replaying, section
     from runtree.adapters.summaries import Dialect
     from runtree.adapters.threads import from_thread, in_thread
 
@@ -32,11 +32,13 @@ __all__ = [
     "Unseen",
     "Usage",
     "approve",
+    "can_remember",
     "current",
     "from_thread",
     "in_step",
     "in_thread",
     "interrupt",
+    "is_replaying",
     "model_call",
     "pause_before_retry",
     "remember",

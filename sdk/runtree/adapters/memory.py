@@ -59,6 +59,11 @@ class Memory:
         self._history.learn(error, summaries.tokens(dialect, self.earlier + own))
 
 
+def can_remember() -> bool:
+    """Whether this is a turn of a conversation, outside any step and any remembering agent."""
+    return running.get().journal.assignment.remembers and not (in_step() or _is_inside.get())
+
+
 @asynccontextmanager
 async def remember(
     name: str, dialect: Dialect, *, agent: object = None, has_history: bool = False
@@ -69,8 +74,7 @@ async def remember(
     One whose first run in a turn `has_history` from its caller leaves the history to that caller.
     """
     journal = running.get().journal
-    may = journal.assignment.remembers and not (in_step() or _is_inside.get())
-    history = journal.kept(_Turn).history(name, agent, has_history) if may else None
+    history = journal.kept(_Turn).history(name, agent, has_history) if can_remember() else None
     if history is None or history.is_the_callers:
         yield None
         return
@@ -97,7 +101,8 @@ class _History:
         self.name, self.is_the_callers = name, is_the_callers
         self.messages = [message for number in sorted(stretches) for message in stretches[number]]
         self.saved: dict[int, list[Any]] = {}  # This turn's stretches.
-        self._window = next((c.context_window for c in reversed(changes) if c.context_window), UNKNOWN_WINDOW)
+        self._stated = next((c.context_window for c in reversed(changes) if c.context_window), UNKNOWN_WINDOW)
+        self._refused = min((c.refused_tokens for c in changes if c.refused_tokens), default=0)
         self._is_loose = sum(each.ByteSize() for each in changes if each.stretch) > LOOSE_BYTES
         self._stretches, self._changes = max(stretches, default=0), 0
         self._preparing, self._is_prepared = asyncio.Lock(), False
@@ -108,10 +113,11 @@ class _History:
         async with self._preparing:
             if self._is_prepared:
                 return
+            window = min(self._stated, self._refused or self._stated)
             try:
-                short = await summaries.shortened(self.name, dialect, self.messages, self._window)
+                short = await summaries.shortened(self.name, dialect, self.messages, window)
             except Exception as error:
-                self.learn(error, int(self._window * summaries.READ))
+                self.learn(error, int(window * summaries.READ))
                 raise
             if short is not self.messages or self._is_loose:
                 self.replace(short)
@@ -131,13 +137,15 @@ class _History:
 
     def replace(self, messages: list[Any]) -> None:
         self.messages, self.saved, self._changes = messages, {}, self._changes + 1
-        self._send(Remembered(context_window=0 if self._is_prepared else self._window), messages)
+        window = 0 if self._is_prepared else self._stated
+        self._send(Remembered(context_window=window, refused_tokens=self._refused), messages)
 
     def learn(self, error: BaseException, tokens: int) -> None:
         """A refusal for size shows that the window is smaller than the server's settings say."""
-        if _is_refusal(error) and TOO_LONG.search(str(error)) and tokens < self._window:
+        if _is_refusal(error) and TOO_LONG.search(str(error)):
             self._changes += 1
-            self._send(Remembered(stretch=self.new_stretch(), context_window=max(tokens, MIN_WINDOW)), [])
+            self._refused = max(min(tokens, self._refused or tokens), MIN_WINDOW)
+            self._send(Remembered(stretch=self.new_stretch(), refused_tokens=self._refused), [])
 
     def _send(self, change: Remembered, messages: list[Any]) -> None:
         journal, text = running.get().journal, json.dumps(messages, ensure_ascii=False, separators=(",", ":"))

@@ -28,16 +28,21 @@ class Approval:
 async def approve(
     tool: str, arguments: Mapping[str, Any], schema: Mapping[str, Any] | None = None
 ) -> Approval:
-    """Asks whether a tool may be called. Other arguments have to match `schema`."""
-    ask = Ask(tool=tool, tool_arguments=arguments_as_json(dict(arguments)))
+    """Asks whether a tool may be called. The question shows `schema`'s defaults, and an edit has to match it."""
+    shown = dict(arguments)
+    for name, rule in (schema or {}).get("properties", {}).items():
+        if isinstance(rule, Mapping) and "default" in rule:
+            shown.setdefault(name, rule["default"])
+    ask = Ask(tool=tool, tool_arguments=arguments_as_json(shown))
     if schema:
         ask.schema_payload.json = arguments_as_json(dict(schema))
     answer = (await running.get().ctx._call(QUESTION, Action(ask=ask))).answer
     if answer.verdict != VERDICT_APPROVED:
         message = f"The call was not made: {refusal_in_words(answer)}"
         return Approval(False, dict(arguments), message=message, user=answer.user)
-    given = from_payload(answer.value_payload) if answer.HasField("value_payload") else dict(arguments)
-    return Approval(True, given, given != arguments, answer.comment, answer.user)
+    given = from_payload(answer.value_payload) if answer.HasField("value_payload") else shown
+    edited = given != shown
+    return Approval(True, given if edited else dict(arguments), edited, answer.comment, answer.user)
 
 
 async def interrupt(value: object, schema: Mapping[str, Any] | None = None) -> Any:

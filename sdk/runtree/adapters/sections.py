@@ -39,6 +39,11 @@ def in_step() -> bool:
     return bool(current_step.get())
 
 
+def is_replaying() -> bool:
+    """Whether the code has yet to reach calls that are on record."""
+    return bool(running.get().journal.history.unmatched)
+
+
 @contextmanager
 def section(label: str, known_by: Mapping[str, object], unseen: Sequence[object] = ()) -> Iterator[Section]:
     """Calls within are counted apart from all others, so sections may run in any order.

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from runtree.v1 import payload_pb2 as runtree_dot_v1_dot_payload__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18runtree/v1/adapter.proto\x12\nruntree.v1\x1a\x18runtree/v1/payload.proto\"+\n\x0bRequestPart\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0c\n\x04json\x18\x02 \x01(\t\"g\n\x0fRecordedRequest\x12\x0e\n\x06ranges\x18\x01 \x03(\r\x12\x0f\n\x07\x64igests\x18\x02 \x01(\x0c\x12\r\n\x05parts\x18\x03 \x01(\t\x12$\n\nparts_blob\x18\x04 \x01(\x0b\x32\x10.runtree.v1.Blob\"\x9c\x01\n\nRemembered\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x0f\n\x07stretch\x18\x03 \x01(\r\x12\x0c\n\x04kept\x18\x04 \x01(\r\x12\x10\n\x08messages\x18\x05 \x01(\t\x12\'\n\rmessages_blob\x18\x06 \x01(\x0b\x32\x10.runtree.v1.Blob\x12\x16\n\x0e\x63ontext_window\x18\x07 \x01(\x03\x42\x18P\x01Z\x14runtree/v1;runtreev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18runtree/v1/adapter.proto\x12\nruntree.v1\x1a\x18runtree/v1/payload.proto\"+\n\x0bRequestPart\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0c\n\x04json\x18\x02 \x01(\t\"g\n\x0fRecordedRequest\x12\x0e\n\x06ranges\x18\x01 \x03(\r\x12\x0f\n\x07\x64igests\x18\x02 \x01(\x0c\x12\r\n\x05parts\x18\x03 \x01(\t\x12$\n\nparts_blob\x18\x04 \x01(\x0b\x32\x10.runtree.v1.Blob\"\xb5\x01\n\nRemembered\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x0f\n\x07stretch\x18\x03 \x01(\r\x12\x0c\n\x04kept\x18\x04 \x01(\r\x12\x10\n\x08messages\x18\x05 \x01(\t\x12\'\n\rmessages_blob\x18\x06 \x01(\x0b\x32\x10.runtree.v1.Blob\x12\x16\n\x0e\x63ontext_window\x18\x07 \x01(\x03\x12\x17\n\x0erefused_tokens\x18\x93\x02 \x01(\x03\x42\x18P\x01Z\x14runtree/v1;runtreev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,5 +38,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECORDEDREQUEST']._serialized_start=111
   _globals['_RECORDEDREQUEST']._serialized_end=214
   _globals['_REMEMBERED']._serialized_start=217
-  _globals['_REMEMBERED']._serialized_end=373
+  _globals['_REMEMBERED']._serialized_end=398
 # @@protoc_insertion_point(module_scope)

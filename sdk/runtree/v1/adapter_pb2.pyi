@@ -98,6 +98,7 @@ class Remembered(_message.Message):
     MESSAGES_FIELD_NUMBER: _builtins.int
     MESSAGES_BLOB_FIELD_NUMBER: _builtins.int
     CONTEXT_WINDOW_FIELD_NUMBER: _builtins.int
+    REFUSED_TOKENS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Whose they are."""
     number: _builtins.int
@@ -110,6 +111,8 @@ class Remembered(_message.Message):
     """A JSON array, in the framework's own encoding."""
     context_window: _builtins.int
     """In tokens. Unless the code gives it, it is that of the model which the run called last, if any."""
+    refused_tokens: _builtins.int
+    """The provider has refused about so many tokens as too long, so the window counts as no larger."""
     @_builtins.property
     def messages_blob(self) -> _payload_pb2.Blob:
         """In its place, if it is large."""
@@ -124,10 +127,11 @@ class Remembered(_message.Message):
         messages: _builtins.str = ...,
         messages_blob: _payload_pb2.Blob | None = ...,
         context_window: _builtins.int = ...,
+        refused_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["messages_blob", b"messages_blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_window", b"context_window", "kept", b"kept", "messages", b"messages", "messages_blob", b"messages_blob", "name", b"name", "number", b"number", "stretch", b"stretch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_window", b"context_window", "kept", b"kept", "messages", b"messages", "messages_blob", b"messages_blob", "name", b"name", "number", b"number", "refused_tokens", b"refused_tokens", "stretch", b"stretch"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
