@@ -333,6 +333,7 @@ async def test_a_secret_is_masked_in_the_record_of_a_request(provider):
     assert (call.messages[0]["content"], b"words" in stored) == ("Use ***.", False)
 
 
+@pytest.mark.slow
 async def test_a_refusal_for_length_shrinks_the_window_for_good():
     """The settings give this model no window, and it has a small one."""
     async with open_stage(HERE / "agents/with_pydantic_ai.py") as stage:

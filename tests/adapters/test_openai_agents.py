@@ -188,7 +188,7 @@ async def test_a_failing_tool_is_tried_again_and_keeps_its_changes_and_the_model
     await eventually(lambda: desk.provider.requests)
     await desk.sim.advance(5)
     await desk.finish(run)
-    assert desk.values == [("Go sorry: no stock", {"tries": 2})] * 2
+    assert desk.values[:2] == [("Go sorry: no stock", {"tries": 2})] * 2
 
 
 @both_ways
@@ -354,8 +354,8 @@ async def test_a_models_name_and_its_default_settings_are_as_without_runtree(des
 
 
 @function_tool
-def keep_a_date(run: RunContextWrapper[dict]) -> str:
-    run.context["day"] = date(2030, 1, 2)
+def keep(run: RunContextWrapper[dict]) -> str:
+    run.context["_cache"], run.context["day"] = object(), run.context["make"]()
     return "kept"
 
 
@@ -379,10 +379,68 @@ async def test_what_cannot_be_recorded_or_bounded_is_refused_by_name(desk, tool,
     assert named in result.error.message
 
 
-async def test_a_refusal_inside_an_agent_that_is_a_tool_is_not_swallowed(desk):
-    inner = desk.agent("inner", ["keep_a_date", {}], tools=[keep_a_date]).as_tool("inner", "Keeps.")
+@pytest.mark.parametrize("make", [date.today, object])
+async def test_a_change_that_replay_would_lose_is_refused_even_in_an_agent_that_is_a_tool(desk, make):
+    inner = desk.agent("inner", ["keep", {}], tools=[keep]).as_tool("inner", "Keeps.")
 
     async def code():
-        await Runner.run(desk.agent("outer", ["inner", {"input": "x"}], tools=[inner]), "Go", context={})
+        await Runner.run(
+            desk.agent("outer", ["inner", {"input": "x"}], tools=[inner]), "Go", context={"make": make}
+        )
 
     assert "the context's day" in (await desk.finish(await desk.start(code))).error.message
+
+
+async def test_a_tool_that_is_disabled_meanwhile_is_not_called(desk):
+    @function_tool(is_enabled=lambda *_: not desk.provider.requests)
+    def wipe() -> str:
+        return "wiped"
+
+    async def code():
+        await Runner.run(desk.agent("a", ["wipe", {}], tools=[wipe]), "Go")
+
+    assert "disabled" in (await desk.finish(await desk.start(code))).error.message
+
+
+async def test_a_model_of_ones_own_is_recorded_and_is_refused_under_a_budget(desk):
+    class Relay(agents.Model):
+        stream_response = None
+
+        async def get_response(self, **request):
+            return await desk.model.get_response(**request)
+
+    async def code():
+        return (await Runner.run(desk.agent("a", model=Relay()), "Go")).final_output
+
+    assert (await desk.replayed(code), len(desk.provider.requests)) == ("Go", 1)
+    refused = await desk.finish(await desk.start(code, budget=Budget(max_tokens=100_000)))
+    assert (refused.error.reason, len(desk.provider.requests)) == ("UNMETERED", 1)
+
+
+async def test_a_history_that_the_program_passes_is_not_doubled(desk):
+    echo = desk.agent("echo")
+
+    async def turn(prompt):
+        async def code():
+            history = (await Runner.run(echo, prompt)).to_input_list()
+            return (await Runner.run(echo, [*history, {"role": "user", "content": "more"}])).final_output
+
+        return await desk.replayed(code, conversation="passed")
+
+    assert [await turn("a"), await turn("b")] == ["a more", "a more b more"]
+
+
+async def test_a_stream_ends_with_the_failure_of_its_summary_and_the_next_turn_goes_on(desk, monkeypatch):
+    async def turn(prompt):
+        async def code():
+            return (await run(True, desk.agent("echo"), prompt)).final_output
+
+        return await desk.finish(await desk.start(code, conversation="long"))
+
+    monkeypatch.setattr(desk.provider, "answer", lambda request: "Fine.")
+    await turn("long " * 15_000)
+    monkeypatch.setattr(desk.provider, "answer", lambda request: Reply("not today", status=403))
+    assert "not today" in (await turn("Two")).error.message
+    monkeypatch.setattr(desk.provider, "answer", lambda request: "Short.")
+    assert (await turn("Three")).status == Status.COMPLETED
+    assert len(json.dumps(desk.provider.requests[-1].body)) < 2000

@@ -28,7 +28,7 @@ class Approval:
 async def approve(
     tool: str, arguments: Mapping[str, Any], schema: Mapping[str, Any] | None = None
 ) -> Approval:
-    """Asks whether a tool may be called. The question shows `schema`'s defaults, and an edit has to match it."""
+    """Asks whether a tool may be called. It shows `schema`'s defaults, and an edit has to match that."""
     shown = dict(arguments)
     for name, rule in (schema or {}).get("properties", {}).items():
         if isinstance(rule, Mapping) and "default" in rule:

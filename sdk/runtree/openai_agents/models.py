@@ -59,7 +59,8 @@ class Models(agents.ModelProvider):
 
     async def complete(self, instructions: str, text: str) -> str:
         """Within a step."""
-        given = (instructions, text, agents.ModelSettings(), [], None, [], agents.ModelTracing.DISABLED)
+        settings, untraced = agents.ModelSettings(), agents.ModelTracing.DISABLED
+        given: tuple[Any, ...] = (instructions, text, settings, [], None, [], untraced)
         request = _request(given, dict.fromkeys(("previous_response_id", "conversation_id", "prompt")))
         output = _Recorded.construct(**await _send(self._plain(), request)).output
         return "".join(agents.ItemHelpers.extract_last_text(item) or "" for item in output)
@@ -89,7 +90,7 @@ class Models(agents.ModelProvider):
             yield event
 
     async def _call(self, send: Any, model: agents.Model, request: dict[str, Any]) -> Any:
-        # The framework goes on to take the reply's calls from these very lists, which it makes for each request.
+        # The framework makes these lists for each request, and then looks up the reply's calls in them.
         request["tools"][:] = map(tools.recorded, request["tools"])
         request["handoffs"][:] = map(tools.recorded_handoff, request["handoffs"])
         known = {"agent": self.agent.name, "streamed": send is _send_streamed}

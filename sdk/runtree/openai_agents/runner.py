@@ -107,7 +107,7 @@ class _Run:
         is_at_provider = options.get("previous_response_id") or options.get("auto_previous_response_id")
         self.turn = Turn(agent, given, models, not (self._depth or session is not None or is_at_provider))
         is_untraced = config.tracing_disabled or adapters.is_replaying()
-        self.options = options | {
+        self.options: dict[str, Any] = options | {
             "run_config": replace(
                 config, model=ANY_MODEL, model_provider=models, tracing_disabled=is_untraced
             ),

@@ -1,5 +1,6 @@
 """Makes steps of function tools and handoffs, and questions of approvals."""
 
+import inspect
 import json
 from copy import copy
 from typing import Any
@@ -61,6 +62,7 @@ class _Invoker:
     async def __call__(self, call: ToolContext[Any], as_asked: str) -> Any:
         """A failure is put into words outside the step, so that it is recorded and tried again as one."""
         tool = self._tool
+        await _require_enabled(tool, call)
         raising = set_function_tool_failure_error_function(copy(tool), None)
         try:
             return await (_run_agent if tool._is_agent_tool else _run_function)(raising, call)
@@ -75,6 +77,13 @@ class _Invoker:
             if words is None:
                 raise
             return words
+
+
+async def _require_enabled(tool: agents.FunctionTool, call: ToolContext[Any]) -> None:
+    """The framework asks again before a call, but not of a tool's copy."""
+    verdict = tool.is_enabled(call, call.agent) if callable(tool.is_enabled) and call.agent else True
+    if not (await verdict if inspect.isawaitable(verdict) else verdict):
+        raise agents.ModelBehaviorError(f"the tool {tool.name} has been disabled")
 
 
 async def _run_agent(tool: agents.FunctionTool, call: ToolContext[Any]) -> Any:

@@ -46,7 +46,7 @@ def load_output(record: Record, function: object) -> Any:
 
 async def keeping_changes(context: object, run: Body, step: Callable[[Body], Awaitable[Record]]) -> Record:
     """Records what `run` changes in the context's data. If replay skips it, the changes are made again."""
-    before: dict[str, str | None] | None = None
+    before: dict[str, str] | None = None
 
     async def body() -> Record:
         nonlocal before
@@ -72,7 +72,7 @@ async def keeping_changes(context: object, run: Body, step: Callable[[Body], Awa
 
 
 def _fields(context: Any) -> dict[str, Any]:
-    if context is adapters.current():
+    if (ctx := adapters.current()) and (context is ctx or context is ctx.deps):  # These outlast a replay.
         return {}
     if dataclasses.is_dataclass(context):
         return {each.name: getattr(context, each.name, None) for each in dataclasses.fields(context)}
@@ -80,18 +80,18 @@ def _fields(context: Any) -> dict[str, Any]:
     return {name: value for name, value in list(found.items()) if isinstance(name, str)}
 
 
-def _data(context: object) -> dict[str, str | None]:
-    """Each field as JSON, or None if it is no data, such as a client."""
-    fields = _fields(context)
-    data = dict.fromkeys(fields)
-    for name, value in fields.items():
+def _data(context: object) -> dict[str, str]:
+    """Each field as JSON. One that is no data, such as a client, shows only whether it is replaced."""
+    data = {}
+    for name, value in _fields(context).items():
+        data[name] = "" if name.startswith("_") else f"object {id(value)}"
         if not hasattr(value, "__next__"):  # To write an iterator down would use it up.
             with suppress(ValueError):
                 data[name] = ANY.dump_json(value, by_alias=True).decode()
     return data
 
 
-def _changes(context: object, before: dict[str, str | None]) -> dict[str, str | None]:
+def _changes(context: object, before: dict[str, str]) -> dict[str, str | None]:
     """None stands for a field that is gone."""
     now, fields = _data(context), _fields(context)
     changed = {name: text for name, text in now.items() if text and text != before.get(name)}
@@ -108,10 +108,10 @@ def _restore(context: Any, name: str, text: str | None) -> None:
     if text is None:
         (context if is_dict else vars(context)).pop(name, None)
         return
-    new = _shape(type(context), name).validate_json(text)
-    if type(old) is type(new) and isinstance(old, list):  # In place, as the program may hold it too.
+    new: Any = _shape(type(context), name).validate_json(text)
+    if isinstance(old, list) and isinstance(new, list):  # In place, as the program may hold it too.
         old[:] = new
-    elif type(old) is type(new) and isinstance(old, dict | set):
+    elif isinstance(old, dict) and isinstance(new, dict):
         old.clear()
         old.update(new)
     elif is_dict:
