@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 from runtree import Budget, Status, adapters, agent, step
 from runtree.openai_agents import Runner
-from runtree.testing import simulate
+from runtree.testing import crash_everywhere, simulate
 from runtree.values import from_payload
 from tests.support.provider import Reply
 from tests.support.strict import StrictProvider, transcript
@@ -444,3 +444,27 @@ async def test_a_stream_ends_with_the_failure_of_its_summary_and_the_next_turn_g
     monkeypatch.setattr(desk.provider, "answer", lambda request: "Short.")
     assert (await turn("Three")).status == Status.COMPLETED
     assert len(json.dumps(desk.provider.requests[-1].body)) < 2000
+
+
+@pytest.mark.slow
+@both_ways
+async def test_a_guarded_agent_with_a_session_and_a_context_outlasts_a_crash_at_any_commit(desk, stream):
+    @function_tool(timeout=60)
+    async def choose(trip: RunContextWrapper[Trip], flight: str) -> dict:
+        trip.context.flight = flight
+        return {"flight": flight}
+
+    @agents.input_guardrail
+    async def judged(context, agent, given):
+        return GuardrailFunctionOutput(None, not (await Runner.run(desk.agent("judge"), given)).final_output)
+
+    chooser = desk.agent("chooser", ["choose", {"flight": "F7"}], tools=[choose], input_guardrails=[judged])
+
+    @agent
+    async def main(ctx, prompt):
+        session, trip = agents.SQLiteSession("s"), Trip()
+        await run(stream, chooser, "a", session=session, context=trip)
+        return [(await run(stream, desk.agent("echo"), "b", session=session)).final_output, trip.flight]
+
+    result = await crash_everywhere(main, **desk.provider.settings)
+    assert result.structured == ["a {'flight': 'F7'} b", "F7"]
