@@ -1,6 +1,7 @@
 """The shapes that programs on the OpenAI Agents SDK have, each replayed after its calls are recorded."""
 
 import asyncio
+import itertools
 import json
 import sys
 from dataclasses import dataclass, field
@@ -377,6 +378,18 @@ async def test_what_cannot_be_recorded_or_bounded_is_refused_by_name(desk, tool,
     result = await desk.finish(await desk.start(code, budget=Budget(max_tokens=100_000)))
     assert (result.status, desk.provider.requests) == (Status.FAILED, [])
     assert named in result.error.message
+
+
+async def test_a_context_that_two_runs_change_is_refused(desk):
+    shared = {"make": lambda: next(days)}
+    days = itertools.count()
+
+    async def code():
+        await Runner.run(desk.agent("a", ["keep", {}], tools=[keep]), "Go", context=shared)
+
+    first, second = [await desk.finish(await desk.start(code)) for _ in range(2)]
+    assert first.error is None
+    assert "a context that several runs share" in second.error.message
 
 
 @pytest.mark.parametrize("make", [date.today, object])

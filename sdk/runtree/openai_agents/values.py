@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -18,6 +19,10 @@ Record = dict[str, Any]
 Body = Callable[[], Awaitable[Record]]
 
 ANY = TypeAdapter[Any](Any)
+
+# By id, the latest contexts that were changed, each with its run. A dict takes no weak reference.
+_changed_by: OrderedDict[int, tuple[object, str]] = OrderedDict()
+REMEMBERED_CONTEXTS = 256
 
 
 def dump_output(output: object, function: object, call: ToolContext[Any], has_schema: bool) -> Record:
@@ -67,8 +72,22 @@ async def keeping_changes(context: object, run: Body, step: Callable[[Body], Awa
         changes = json.loads(getattr(error, "context_changes", "{}"))
         raise
     finally:
+        if changes:
+            _require_own(context)
         for name, text in changes.items() if before is None else ():
             _restore(context, name, text)
+
+
+def _require_own(context: object) -> None:
+    """One run's replay would undo what another had changed."""
+    ctx = adapters.current()
+    assert ctx
+    _, run_id = _changed_by.setdefault(id(context), (context, ctx.run_id))
+    _changed_by.move_to_end(id(context))
+    if len(_changed_by) > REMEMBERED_CONTEXTS:
+        _changed_by.popitem(last=False)
+    if run_id != ctx.run_id:
+        raise refusals.refuse("changes to a context that several runs share", "make one inside the @agent")
 
 
 def _fields(context: Any) -> dict[str, Any]:
