@@ -12,6 +12,7 @@ from runtree.adapters.sections import in_step
 from runtree.adapters.threads import in_thread
 from runtree.agents.policies import Policy, marks_of
 from runtree.errors import RuntreeError, refusal
+from runtree.replay import passages
 from runtree.replay.calls import Call
 from runtree.replay.old_digests import OldDigest
 from runtree.running.invoke import running
@@ -39,6 +40,11 @@ class Identity(TypedDict, total=False):
 async def step(name: str, body: Callable[[], Any], **identity: Unpack[Identity]) -> Any:
     """For work that is neither a model's nor a tool's. It gives what `body` does, as JSON decodes that."""
     return await _record(name, body, ONCE, None, identity)
+
+
+async def passage(name: str, body: Callable[[], Awaitable[object]]) -> Any:
+    """For code that makes steps and asks questions. Once it has given its JSON data, replay skips it."""
+    return await (body() if in_step() else passages.run_or_skip(running.get().journal, name, body))
 
 
 async def model_call(

@@ -7,6 +7,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from runtree.errors.secrets import KnownSecrets, MaskedStream
@@ -28,6 +29,9 @@ from runtree.v1.worker_service_pb2 import RecordedCall, RunUpdate
 LATE_SECONDS = 1.0
 # The number of the outcome that tells the code to stop.
 STOP = 0
+
+# For each passage that the code is in, the calls that it has made, and the keys of those that it has skipped.
+passages: ContextVar[tuple[list[Call | str], ...]] = ContextVar("passages", default=())
 
 
 class Exchange(ABC):
@@ -151,6 +155,8 @@ class Exchange(ABC):
         call.position, call.issued_at = self._issued, self._loop.time()
         if not call.key:
             self.keys.give(call)
+        for made in passages.get():
+            made.append(call)
         try:
             if self._originals:
                 self._find_twin(call, self._originals)

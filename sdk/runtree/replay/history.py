@@ -56,6 +56,14 @@ class History:
             return self.unmatched.pop(record.call)
         return self._match_old(call) if self._old and call.old_digest else None
 
+    def find(self, key: str) -> RecordedCall | None:
+        """The record that a call with this key would get."""
+        record = self._by_key.get(key)
+        return record if record and record.call in self.unmatched else None
+
+    def lacks_outcome(self, key: str) -> bool:
+        return not ((record := self._by_key.get(key)) and record.answered)
+
     def with_parts(self, label: str, parts: bytes) -> RecordedCall | None:
         """The first unmatched record with these arguments, whatever its key."""
         return self._first(self._by_parts, label, parts)

@@ -9,6 +9,8 @@ from typing import TypeVar, cast
 from runtree.errors import refusal
 from runtree.replay import calls, files, mismatches
 from runtree.replay.calls import Call
+from runtree.replay.exchange import passages
+from runtree.replay.history import Originals
 from runtree.replay.secrets import DiscreetExchange
 from runtree.tasks.branches import current_branch
 from runtree.v1.action_pb2 import Action, Grant, Outcome
@@ -37,6 +39,20 @@ class Journal(DiscreetExchange):
     def has_steps_at_work(self) -> bool:
         """Not those that wait out a back-off."""
         return any(step.number not in self._not_due for step in self._steps())
+
+    @property
+    def originals(self) -> Originals | None:
+        return self._originals
+
+    def pass_over(self, keys: set[str]) -> None:
+        """The code will not make these calls again, so their records are not waited for."""
+        for history in filter(None, (self.history, self._originals)):
+            for record in filter(None, map(history.find, keys)):
+                del history.unmatched[record.call]
+        for made in passages.get():
+            made.extend(sorted(keys))
+        self._issued += len(keys)
+        self._stir()
 
     def kept(self, kind: type[T]) -> T:
         """This run's one object of a class, for the layers above. It is made at its first use."""

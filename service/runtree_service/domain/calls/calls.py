@@ -106,7 +106,7 @@ def sleep(tree: Tree, run: Run, duration: Duration, rules: Rules, call: dict[str
 def draw(tree: Tree, run: Run, action: Action, rules: Rules) -> None:
     if not run.cleaning:
         tree.require_room(rules.limits)
-    checks.name(action.draw.value, "draw.value")
+    checks.size(action.draw.ByteSize(), rules.limits.max_result_bytes, "draw.value")
     tree.record(run, **identity(action), drawn=action.draw)
 
 

@@ -32,7 +32,7 @@ IN_PROCESS = (RUNNER_CODE, RUNNER_MODEL, RUNNER_JOB)
 STEP_SECONDS = 0.002
 # So does what comes just before or after it.
 STEP_KINDS = frozenset(
-    {"steps_requested", "step_finished", "reservation_ended", "usage_reported", "remembered"}
+    {"steps_requested", "step_finished", "reservation_ended", "usage_reported", "remembered", "drawn"}
 )
 # How long a caller waits for a commit before it is told to try again.
 COMMIT_SECONDS = 10
