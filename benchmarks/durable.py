@@ -17,7 +17,15 @@ from benchmarks.harness import Row, alternate, expect, in_own_process, median_ms
 
 RUNS_AT_ONCE, LOAD_SECONDS = 32, 8
 # Each framework's contenders: the plain agent, ours, and the peer with its name.
-FRAMEWORKS = {"A pydantic-ai agent": ("pydantic_plain", "pydantic_runtree", "pydantic_dbos", "DBOS")}
+FRAMEWORKS = {
+    "A pydantic-ai agent": ("pydantic_plain", "pydantic_runtree", "pydantic_dbos", "DBOS"),
+    "A LangChain agent": (
+        "langgraph_plain",
+        "langgraph_runtree",
+        "langgraph_checkpointer",
+        "LangGraph's checkpointer",
+    ),
+}
 
 
 async def measure(contender, url):
@@ -81,6 +89,30 @@ async def pydantic_dbos(url):
 
     DBOS.launch()
     yield run_agent
+
+
+@asynccontextmanager
+async def langgraph_plain(url):
+    from benchmarks.langgraph_agents import build, runner
+
+    yield runner(build())
+
+
+def langgraph_runtree(url):
+    from benchmarks.langgraph_agents import five_tools
+
+    return embedded(five_tools(), url)
+
+
+@asynccontextmanager
+async def langgraph_checkpointer(url):
+    from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+
+    from benchmarks.langgraph_agents import build, runner
+
+    async with AsyncPostgresSaver.from_conn_string(url) as saver:
+        await saver.setup()
+        yield runner(build(saver), durability="sync")
 
 
 async def durable(postgres):

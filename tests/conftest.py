@@ -19,6 +19,8 @@ SLOW_PARTS = {"project", "browser", "balance", "pooler", "bucket"}
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# LangChain would otherwise send traces to LangSmith, if the shell says so.
+os.environ.update(LANGSMITH_TRACING="false", LANGSMITH_TRACING_V2="false", LANGCHAIN_TRACING_V2="false")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,13 +1,14 @@
 """The loopback provider's streams in OpenAI's Responses format and Anthropic's Messages format."""
 
 import json
+import uuid
 
 from tests.support import makers
 
 
 def responses(request, reply, text):
     response = {
-        "id": "resp_1",
+        "id": f"resp_{uuid.uuid4().hex}",
         "object": "response",
         "created_at": 1,
         "model": request.model,
