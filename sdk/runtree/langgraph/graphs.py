@@ -67,7 +67,6 @@ async def _run(graph: Any, input: Any, config: Any, given: Any, work: Callable[.
             adapters.section(f"a run of {name}", {"input": gist}, unseen),
             setting(frame, own),
             setting(progress, state := Progress(keeper)),
-            setting(models.listener, models.Guard()),
         ):
             first = await _with_ids(input, keys)
             if keeper:

@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator, Iterator
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import AsyncCallbackManager, BaseCallbackHandler, CallbackManager
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
@@ -20,25 +20,10 @@ CLAUDES_FALLBACK_CAP = 4096  # What ChatAnthropic asks for, from a model that it
 _agenerate = BaseChatModel.agenerate
 
 
-class Listener(BaseCallbackHandler):
-    """It hears of models' requests only."""
+class _Writer(BaseCallbackHandler):
+    """Streams the text of one request to watchers."""
 
-    run_inline = raise_error = ignore_chain = ignore_agent = ignore_retriever = True
-
-
-class Guard(Listener):
-    """Refuses a request that has not come through `request`, and so would escape the log and the budget."""
-
-    def on_llm_start(self, serialized: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        name = (serialized or {}).get("name", "a model")
-        raise NotDurable(
-            f"this call of {name} cannot be recorded: use a chat model's invoke, stream or batch"
-        )
-
-    on_chat_model_start = on_llm_start
-
-
-class _Writer(Listener):
+    run_inline = raise_error = True
     has_written = False
 
     def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
@@ -105,6 +90,12 @@ def _stream(model: BaseChatModel, *args: Any, **kwargs: Any) -> Iterator[Any]:
     yield model.invoke(*args, **kwargs)
 
 
+def _refuse(manager: object, serialized: dict[str, Any] | None, *args: Any, **kwargs: Any) -> NoReturn:
+    """A request that has not come through `request` would escape the log and the budget."""
+    name = (serialized or {}).get("name", "a model")
+    raise NotDurable(f"this call of {name} cannot be recorded: use a chat model's invoke, stream or batch")
+
+
 def _name(model: BaseChatModel) -> str:
     return str(getattr(model, "model_name", None) or getattr(model, "model", None) or type(model).__name__)
 
@@ -119,3 +110,6 @@ def install() -> None:
     }
     for name, method in methods.items():
         divert(BaseChatModel, name, method, lambda _: frame.get())
+    for manager in (CallbackManager, AsyncCallbackManager):  # A handler would slow every node down.
+        for name in ("on_llm_start", "on_chat_model_start"):
+            divert(manager, name, _refuse, lambda _: frame.get() and not listener.get())
