@@ -17,6 +17,7 @@ import { ContinueAsNew, NOT_A_ROOT } from "./continuing.js";
 import type { Json } from "./json.js";
 import { meteredFetch } from "./metered/fetch.js";
 import { checkNames, checkWhole, duration, timeout } from "./options.js";
+import { answer, refusalInWords, shortName, unlessRefused } from "./outcomes.js";
 import { action, type Kind, PATCH, QUESTION, type Step } from "./replay/call.js";
 import * as draws from "./replay/draws.js";
 import type { Journal } from "./replay/journal.js";
@@ -94,7 +95,7 @@ export class Context {
     work: (step: StepContext) => unknown,
     options: StepOptions = {},
   ): Promise<unknown> {
-    name = short(name, "name");
+    name = shortName(name, "name");
     const step = new StepCall(this.#journal, name, work, options, new Callers());
     return step.result(answer(await this.#issue(`the step '${name}'`, step, options), "step"));
   }
@@ -136,7 +137,7 @@ export class Context {
     const children = this.#storing(() => specs.map(toChild));
     const value = { children, mode: oneOf(MODES, mode, "mode"), maxConcurrency };
     const names = [...new Set(children.map(({ spec }) => spec.agent))].join(", ");
-    const label = `a ${mode} spawn of ${specs.length} (${short(names, "agent")})`;
+    const label = `a ${mode} spawn of ${specs.length} (${shortName(names, "agent")})`;
     return answer(await this.#call(label, { case: "spawn", value }, signal), "spawn").children.map(
       (child, n) => {
         const { agent } = specs[n]!;
@@ -187,7 +188,7 @@ export class Context {
     const { topic = "", timeoutSeconds, signal } = options;
     const value = { topic, timeout: timeout(timeoutSeconds) };
     const { kind } = await this.#call(
-      `a receive on '${short(topic, "topic")}'`,
+      `a receive on '${shortName(topic, "topic")}'`,
       { case: "receive", value },
       signal,
     );
@@ -228,12 +229,10 @@ export class Context {
       timeout: timeout(timeoutSeconds),
     };
     const outcome = await this.#call(QUESTION, { case: "ask", value }, signal);
-    const { verdict, user, comment, valuePayload } = answer(outcome, "answer");
-    if (verdict === Verdict.EXPIRED) throw refusal("NO_ANSWER", "nobody answered in time");
-    if (verdict !== Verdict.APPROVED) {
-      throw refusal("REFUSED", `${user || "somebody"} refused${comment && `: ${comment}`}`);
-    }
-    const given = this.#valueOf(valuePayload);
+    const said = answer(outcome, "answer");
+    if (said.verdict !== Verdict.APPROVED)
+      throw refusal(said.verdict === Verdict.EXPIRED ? "NO_ANSWER" : "REFUSED", refusalInWords(said));
+    const given = this.#valueOf(said.valuePayload);
     return (schema && isSchema(schema) ? load(schema, given, "value") : given) as T;
   }
 
@@ -269,7 +268,7 @@ export class Context {
   /** For changing code under live runs: false for a run that had already passed this point. */
   async patched(name: string): Promise<boolean> {
     this.#refuseInsideStep();
-    const [journal, label] = [this.#journal, `${PATCH}'${short(name, "name")}'`];
+    const [journal, label] = [this.#journal, `${PATCH}'${shortName(name, "name")}'`];
     if (!this.#patches.has(name))
       this.#patches.set(name, journal.isPatched(label, new StepCall(journal, label, () => true, {})));
     return this.#patches.get(name)!;
@@ -333,10 +332,7 @@ export class Context {
     this.#refuseInsideStep();
     const { signal } = options;
     if (signal && !(signal instanceof AbortSignal)) throw new TypeError("signal must be an AbortSignal");
-    const outcome = await this.#journal.call(label, what, options);
-    if (outcome.kind.case !== "error") return outcome;
-    const { reason, message, field } = outcome.kind.value;
-    throw refusal(reason, message, field);
+    return unlessRefused(await this.#journal.call(label, what, options));
   }
 
   #report(kind: Kind): void {
@@ -349,15 +345,4 @@ export class Context {
     if (this.#attempt)
       throw new Error("a step cannot spawn, poll, sleep, step, talk or set state: replay would skip it");
   }
-}
-
-function answer<C extends Outcome["kind"]["case"]>({ kind }: Outcome, expected: C) {
-  if (kind.case !== expected)
-    throw refusal("INTERNAL", `the server answered with ${kind.case}, not ${expected}`);
-  return kind.value as (Outcome["kind"] & { case: C })["value"];
-}
-
-/** For a label. */
-function short(text: string, field: string): string {
-  return [...checkText(text, field).slice(0, 200)].slice(0, 100).join("");
 }

@@ -44,6 +44,9 @@ export interface StepOptions extends CallOptions {
   errors?: readonly exceptions.ErrorClass[];
 }
 
+/** What the log says of a step that is a model call or a tool call. */
+export type About = Partial<Pick<StepFinished, "modelCall" | "tool" | "toolCallId" | "toolArguments">>;
+
 export class StepCall implements Step {
   readonly limit: string;
   readonly readsItsKey: boolean;
@@ -54,6 +57,7 @@ export class StepCall implements Step {
     private readonly work: (step: StepContext) => unknown,
     private readonly options: StepOptions & { output?: Schema },
     readonly callers?: Callers,
+    private readonly about?: About,
   ) {
     checkNames(options, "dependsOn attempts timeoutSeconds retryIf limit errors output signal");
     const { attempts = 1, timeoutSeconds = 1, limit = "", dependsOn = [], errors = [] } = options;
@@ -143,7 +147,7 @@ export class StepCall implements Step {
   }
 
   #finished(record: Partial<Pick<StepFinished, "value" | "error" | "exception">>): Action {
-    return action({ case: "step", value: { name: this.name, ...record } });
+    return action({ case: "step", value: { name: this.name, ...this.about, ...record } });
   }
 
   #load(json: string): unknown {

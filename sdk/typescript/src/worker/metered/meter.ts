@@ -10,6 +10,9 @@ import { type ModelRequest, read, UNNAMED } from "./requests.js";
 import { at, RULES } from "./rules.js";
 import { type Departure, departures } from "./wire.js";
 
+/** A budget cut a stream short, and a person has raised it. */
+export class AskAgain extends RuntreeError {}
+
 /** Really sends. */
 export type Wire = (request: Request, changes?: RequestInit) => Promise<Response>;
 
@@ -25,6 +28,7 @@ export async function meter(request: Request, account: Account, wire: Wire, sign
     account.settle(id, { usage: { ...FREE.usage, costIncomplete: true } });
     return wire(request);
   }
+  if (account.keepsRecord) asked.putOnRecord();
   const headers = without(request.headers, "content-length", "transfer-encoding");
   for (;;) {
     const grant = await account.reserve(asked.reserve, signal).catch((error: unknown) => {
@@ -139,7 +143,7 @@ class ModelCall {
     }
     if (this.#isCut) {
       await this.#makeRoom(signal); // A stream that has been read in part cannot be replaced, so it breaks off.
-      throw new RuntreeError("REPLY_CUT", "the budget cut the reply short, and has room now: ask again");
+      throw new AskAgain("REPLY_CUT", "the budget cut the reply short, and has room now: ask again");
     }
     yield* held;
   }
@@ -151,7 +155,7 @@ class ModelCall {
   /** It returns only if asking again would get a higher cap. The run ends, unless a person raises its budget. */
   async #makeRoom(signal: AbortSignal): Promise<void> {
     const cap = this.grant.maxOutputTokens;
-    const roomier = await this.account.reserve({ ...this.asked.reserve, whole: true }, signal);
+    const roomier = await this.account.reserve({ ...this.asked.reserve, parts: [], whole: true }, signal);
     this.account.settle(roomier.id, FREE);
     if (roomier.maxOutputTokens && roomier.maxOutputTokens <= cap) {
       const why = `the reply was cut at ${cap} tokens, the default under a budget: set max_tokens`;

@@ -3,6 +3,7 @@
 import { create } from "@bufbuild/protobuf";
 import type { Settle } from "../../gen/runtree/v1/action_pb.js";
 import { type Usage, UsageSchema } from "../../gen/runtree/v1/run_pb.js";
+import { Reply } from "./records.js";
 import type { ModelRequest } from "./requests.js";
 import { at, type Fields, fields, first, isFilled, isOneOf, matches, RULES } from "./rules.js";
 
@@ -14,7 +15,7 @@ const TELLING = new RegExp(REPLY.telling);
 const NAME = /^\P{C}{1,200}$/u;
 
 /** Without usage, it costs all that was reserved. */
-export type Bill = Partial<Pick<Settle, "usage" | "model" | "tier">>;
+export type Bill = Partial<Pick<Settle, "usage" | "model" | "tier" | "reply">>;
 
 export const FREE = { usage: create(UsageSchema) };
 
@@ -34,8 +35,11 @@ export class Tally {
   #begun = false;
   #failed = false;
   #free = false;
+  readonly #reply?: Reply;
 
-  constructor(private readonly asked: ModelRequest) {}
+  constructor(private readonly asked: ModelRequest) {
+    if (asked.reserve.parts.length) this.#reply = new Reply();
+  }
 
   /** From here on, a reader could take the reply for whole. */
   get isEnding(): boolean {
@@ -45,21 +49,27 @@ export class Tally {
   get bill(): Bill {
     const usage = this.over ? this.#usage() : undefined;
     if (this.#free && !(usage && usage.outputTokens > 1)) return FREE; // Claude's first event says 1.
-    return usage ? { usage, model: this.#model, tier: this.#tier } : {};
+    const said = this.#reply && this.over && !this.#failed && { reply: this.#reply.json };
+    return { ...(usage && { usage, model: this.#model, tier: this.#tier }), ...said };
   }
 
   whole(body: string): void {
-    this.#note(parse(body));
+    const response = parse(body);
+    this.#note(response);
+    this.#reply?.add(response);
     this.over = true;
   }
 
   /** Returns whether the event holds nothing but usage. */
   event(raw: string): boolean {
-    if (this.over || (this.#begun && !TELLING.test(raw))) return false;
+    const isOnlyContent = this.#begun && !TELLING.test(raw);
+    if (this.over || (isOnlyContent && !this.#reply)) return false;
     const lines = raw.split(LINE_END).filter((line) => line.startsWith("data:"));
     const data = lines.map((line) => line.slice(5).trim()).join("\n");
     if (!data) return false;
     const event = parse(data);
+    this.#reply?.add(event);
+    if (isOnlyContent) return false;
     this.#note(event);
     if (isFilled(event.error) || isOneOf(event.type, ["error", "response.failed"])) {
       this.#failed = true;

@@ -2,7 +2,9 @@
 
 import { create } from "@bufbuild/protobuf";
 import { type Grant, type Reserve, ReserveSchema } from "../../gen/runtree/v1/action_pb.js";
+import { RequestPartSchema } from "../../gen/runtree/v1/adapter_pb.js";
 import { Prompt, text, Unbounded } from "./bounds.js";
+import { partsOf } from "./records.js";
 import { at, type Fields, fields, isObject, matches, RULES } from "./rules.js";
 
 const { thinking: THINKING, signed: SIGNED } = RULES;
@@ -82,6 +84,11 @@ export class ModelRequest {
       this.reserve.canCount = matches(endpoint.counting.after, url.replace(/\/+$/, ""));
     if (this.#isSigned && !this.reserve.maxOutputTokens)
       this.reserve.unbounded = `a signed request cannot be given a cap: set \`${this.#usualCap()}\``;
+  }
+
+  putOnRecord(): void {
+    if (!this.endpoint.caps.length) return; // Embeddings are no talk.
+    this.reserve.parts = partsOf(this.#body).map((json) => create(RequestPartSchema, { json }));
   }
 
   /** The most that it can write, over all its choices. Zero if it has no cap. */

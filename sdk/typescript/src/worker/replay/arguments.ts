@@ -89,8 +89,10 @@ export class Digester {
       }
       case "receive":
         return this.#of({ topic: kind.value.topic });
-      case "ask":
-        return this.#of({ text: kind.value.text, schema: fromPayload(kind.value.schemaPayload) });
+      case "ask": {
+        const { text, schemaPayload, tool, toolArguments } = kind.value;
+        return this.#of(tool ? { tool, arguments: toolArguments } : { text, schema: fromPayload(schemaPayload) });
+      }
       default:
         return NO_ARGUMENTS;
     }
