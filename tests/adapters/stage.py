@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import itertools
 import json
+import shutil
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
@@ -150,6 +151,7 @@ def _bundle(file, project):
     for package in (typescript.PACKAGE / "node_modules").iterdir():
         if not (project / "node_modules" / package.name).exists():
             (modules / package.name).symlink_to(package)
+    shutil.copytree(project / "node_modules/runtree", modules / "runtree")  # So that it finds its peers.
     return typescript.bundle(
         HERE / "worker.ts", modules.parent, f"--alias:suite-agents={file}", "--sourcemap"
     )

@@ -73,11 +73,15 @@ export function withSecrets<T>(secrets: KnownSecrets, describe: () => T): T {
 
 /** Call it before `text` is cut, since a part of a secret is not recognised. */
 export function masked(text: string): string {
-  text = ofRun?.masked(text) ?? text;
-  if (text.length >= MIN_SECRET_CHARS) {
-    for (const secret of secrets()) text = text.replace(spellings(secret), MASK);
-  }
+  text = withoutKeys(ofRun?.masked(text) ?? text);
   return PATTERNS.reduce((rest, pattern) => rest.replace(pattern, `$1${MASK}`), text);
+}
+
+/** Without the secrets that this process has in its variables. */
+export function withoutKeys(text: string): string {
+  if (text.length < MIN_SECRET_CHARS) return text;
+  for (const secret of secrets()) text = text.replace(spellings(secret), MASK);
+  return text;
 }
 
 /** The same for JSON data, which is the value of the property `name`. */

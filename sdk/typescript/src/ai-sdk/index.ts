@@ -1,7 +1,7 @@
 /** Makes `generateText` and `streamText` of Vercel's AI SDK durable, and holds them to the tree's budgets. */
 
 import type { generateText, ModelMessage, OutputInterface, PrepareStepFunction, StepResult, streamText, ToolSet } from "ai";
-import { refusal, RuntreeError } from "../errors.js";
+import { RuntreeError } from "../errors.js";
 import { Calls } from "../worker/adapters/calls.js";
 import { type Memory, remember } from "../worker/adapters/memory.js";
 import type { Context } from "../worker/context.js";
@@ -49,7 +49,7 @@ export function durable<
   if (!place) return options;
   if (!ctx) throw new TypeError("in a run, durable() needs that run's ctx");
   const unrecorded = UNRECORDED.find((name) => (options as Data)[name] != null);
-  if (unrecorded) throw refusal("UNSUPPORTED", `Runtree cannot record what ${unrecorded} does`);
+  if (unrecorded) throw new TypeError(`Runtree cannot record what ${unrecorded} does`);
   const run = new AgentRun(ctx, place.journal, new Calls(place), options as unknown as AnyOptions, own);
   return { ...options, ...run.hooks() };
 }

@@ -2,7 +2,6 @@
 
 import { AsyncLocalStorage } from "node:async_hooks";
 import { asSchema, type GenericToolApprovalFunction, type ToolApprovalStatus, type ToolSet } from "ai";
-import { refusal } from "../errors.js";
 import type { Calls } from "../worker/adapters/calls.js";
 import { fields } from "../worker/metered/rules.js";
 import type { Said } from "./model.js";
@@ -36,7 +35,7 @@ export class Tools {
     if (unknown) throw new TypeError(`delegates names ${unknown}, which is not among the tools`);
     const entries = Object.entries(tools).map(([name, tool]) => {
       if (fields(tool).isProviderExecuted)
-        throw refusal("UNSUPPORTED", `the provider runs the tool ${name}, so Runtree cannot record its calls`);
+        throw new TypeError(`the provider runs the tool ${name}, so Runtree cannot record its calls`);
       const execute = (tool.execute as Execute | undefined)?.bind(tool);
       return [name, execute ? { ...tool, execute: this.#recorded(name, execute, delegates.includes(name)) } : tool];
     });
@@ -49,6 +48,8 @@ export class Tools {
       const { toolName, toolCallId, input } = asked.toolCall as { toolName: string; toolCallId: string; input: unknown };
       const [status, tool] = [await statusOf(configured, asked), asked.tools![toolName]!];
       if ((typeof status === "object" ? status.type : status) !== "user-approval" || !tool.execute) return status;
+      if (this.calls.inStep)
+        throw new Error(`${toolName} needs approval, which a step cannot ask for: name the tool that runs this agent in delegates`);
       const schema = asSchema<unknown>(tool.inputSchema);
       const said = await this.calls.approve(toolName, input, await schema.jsonSchema, this.signal);
       if (!said.approved) return { type: "denied", reason: said.message };

@@ -47,9 +47,8 @@ export class Calls {
     return this.#step(tool, run, options, { tool, toolCallId, toolArguments });
   }
 
-  /** Other arguments have to match `schema`. */
+  /** Not for inside a step. Other arguments have to match `schema`. */
   async approve(tool: string, input: unknown, schema: object, signal?: AbortSignal): Promise<Approval> {
-    if (this.inStep) throw refusal("UNSUPPORTED", `the tool ${tool} needs approval, and a step cannot ask`);
     const value = { tool, toolArguments: JSON.stringify(input), schemaPayload: objectPayload(schema, "schema") };
     const said = answer(await this.#call(QUESTION, action({ case: "ask", value }), { signal }), "answer");
     if (said.verdict === Verdict.APPROVED) return { approved: true, edited: fromPayload(said.valuePayload, Number) };

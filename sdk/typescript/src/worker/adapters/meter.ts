@@ -4,7 +4,7 @@ import { create } from "@bufbuild/protobuf";
 import { RuntreeError } from "../../errors.js";
 import { type Grant, type Reserve, ReserveSchema } from "../../gen/runtree/v1/action_pb.js";
 import { StepAccount } from "../metered/account.js";
-import { fetchMetered, meteredFetch } from "../metered/fetch.js";
+import { fetchMetered } from "../metered/fetch.js";
 import { FREE } from "../metered/replies.js";
 import { UNNAMED } from "../metered/requests.js";
 import { scope } from "../scope.js";
@@ -28,7 +28,7 @@ export class Meter extends StepAccount {
 
   /** The `fetch` for the framework's provider, above the one that the user gave it. */
   above(own?: typeof fetch): typeof fetch {
-    const below = own && own !== meteredFetch ? withText(own) : fetch;
+    const below = own && withText(own);
     return async (input, init) => {
       this.hasSeen = true;
       for (const [name, value] of new Headers(init?.headers))

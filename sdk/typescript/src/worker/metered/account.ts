@@ -4,6 +4,7 @@ import { createHash, randomBytes } from "node:crypto";
 import { refusal, RuntreeError } from "../../errors.js";
 import type { Grant, Reserve } from "../../gen/runtree/v1/action_pb.js";
 import type { RequestPart } from "../../gen/runtree/v1/adapter_pb.js";
+import { withoutKeys } from "../../masking.js";
 import { action } from "../replay/call.js";
 import type { Journal } from "../replay/journal.js";
 import type { Attempt } from "../scope.js";
@@ -69,7 +70,7 @@ export class StepAccount implements Account {
 }
 
 function recordable(json: string): string {
-  return Buffer.byteLength(json) > RULES.record.max_part_bytes ? "" : json;
+  return Buffer.byteLength(json) > RULES.record.max_part_bytes ? "" : withoutKeys(json);
 }
 
 export function notInStep(): RuntreeError {

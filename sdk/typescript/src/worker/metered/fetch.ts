@@ -1,5 +1,6 @@
 /** What is behind `ctx.fetch`. Each request on the wire, a retry or a redirect too, passes the meter. */
 
+import { AsyncLocalStorage } from "node:async_hooks";
 import { RuntreeError } from "../../errors.js";
 import { scope } from "../scope.js";
 import { type Account, notInStep, StepAccount } from "./account.js";
@@ -8,8 +9,12 @@ import { isFree } from "./requests.js";
 
 const [REDIRECTS, MAX_REDIRECTS] = [[307, 308], 20];
 
+/** Holds while a request that has passed the meter is sent, perhaps by a user's code that calls `ctx.fetch`. */
+const passed = new AsyncLocalStorage<true>();
+
 /** It charges the run whose step sends the request, whichever run's `ctx` it came from. */
 export const meteredFetch: typeof fetch = async (input, init) => {
+  if (passed.getStore()) return fetch(input, init);
   try {
     return await fetchMetered(input, init);
   } catch (error) {
@@ -32,7 +37,7 @@ export async function fetchMetered(
   input: RequestInfo | URL,
   init?: RequestInit,
   account?: Account,
-  below = fetch,
+  below?: typeof fetch,
 ): Promise<Response> {
   let request = new Request(input, init);
   for (let hops = 0; ; hops++) {
@@ -53,14 +58,15 @@ interface Wiring {
   dispatcher?: unknown;
 }
 
-function send(request: Request, dispatcher: unknown, account: Account | undefined, below: typeof fetch): Promise<Response> {
+function send(request: Request, dispatcher: unknown, account?: Account, below?: typeof fetch): Promise<Response> {
   const { journal, attempt } = scope.getStore() ?? {};
   const signal = AbortSignal.any([
     request.signal,
     ...(journal && attempt ? [attempt.signal, journal.closed] : []),
   ]);
   const wiring: RequestInit & Wiring = { redirect: "manual", signal, dispatcher };
-  const wire: Wire = (sent, changes) => below(sent, { ...wiring, ...changes });
+  const wire: Wire = (sent, changes) =>
+    below ? passed.run(true, below, sent, { ...wiring, ...changes }) : fetch(sent, { ...wiring, ...changes });
   if (isFree(request)) return wire(request);
   if (!journal || !attempt) throw notInStep();
   return meter(request, account ?? new StepAccount(journal, attempt), wire, signal);
