@@ -1,7 +1,16 @@
 /** The ways in which people use the AI SDK, beyond those of the suite. */
 
 import { createOpenAI, openai } from "@ai-sdk/openai";
-import { APICallError, createGateway, generateText, isStepCount, Output, streamText, tool, wrapLanguageModel } from "ai";
+import {
+  APICallError,
+  createGateway,
+  generateText,
+  isStepCount,
+  Output,
+  streamText,
+  tool,
+  wrapLanguageModel,
+} from "ai";
 import { durable } from "runtree/ai-sdk";
 import { agent, type Context } from "runtree/worker";
 import { z } from "zod";
@@ -9,8 +18,13 @@ import { modelOf, type Params, toolsOf } from "./agents/with_ai_sdk.js";
 
 export { outside } from "./agents/with_ai_sdk.js";
 
-function shape(name: string, code: (ctx: Context, usual: ReturnType<typeof usualOf>, params: Params) => unknown) {
-  return agent({ name }, (ctx, prompt) => code(ctx, usualOf(ctx.params as Params, prompt), ctx.params as Params));
+function shape(
+  name: string,
+  code: (ctx: Context, usual: ReturnType<typeof usualOf>, params: Params) => unknown,
+) {
+  return agent({ name }, (ctx, prompt) =>
+    code(ctx, usualOf(ctx.params as Params, prompt), ctx.params as Params),
+  );
 }
 
 function usualOf(params: Params, prompt: string) {
@@ -26,13 +40,20 @@ export const agents = [
     await ctx.ask("Go on?");
     return `${text} in ${(await result.steps).length} steps`;
   }),
+  shape("streaming", (ctx, usual) => streamText(durable(ctx, usual)).text),
+  shape("two", async (ctx, { model, prompt }) => {
+    for (const instructions of ["Sort it.", "Answer it."])
+      await generateText(durable(ctx, { model, instructions, prompt: `${instructions} ${prompt}` }));
+  }),
   shape("structured", async (ctx, { model, prompt }) => {
     const output = Output.object({ schema: z.object({ cents: z.number() }) });
     return { doubled: (await generateText(durable(ctx, { model, prompt, output }))).output.cents * 2 };
   }),
   shape("preparing", async (ctx, usual, params) => {
-    const later = { model: modelOf({ ...params, model: "house" }), activeTools: ["look_up" as const] };
-    return (await generateText(durable(ctx, { ...usual, prepareStep: ({ stepNumber }) => (stepNumber ? later : {}) }))).text;
+    const later = { model: modelOf({ ...params, model: "azure" }), activeTools: ["look_up" as const] };
+    return (
+      await generateText(durable(ctx, { ...usual, prepareStep: ({ stepNumber }) => (stepNumber ? later : {}) }))
+    ).text;
   }),
   shape("nesting", async (ctx, usual) => {
     const ask_specialist = tool({
@@ -62,7 +83,12 @@ export const agents = [
       caps.push(/"max_(completion_)?tokens"/.test(init!.body as string));
       return ctx.fetch(input, init);
     };
-    await generateText(durable(ctx, { ...usual, model: createOpenAI({ baseURL: url, apiKey: "dummy", fetch: own }).chat(model) }));
+    await generateText(
+      durable(ctx, {
+        ...usual,
+        model: createOpenAI({ baseURL: url, apiKey: "dummy", fetch: own }).chat(model),
+      }),
+    );
     return { caps };
   }),
   shape("catching", (ctx, usual, { url, model }) => {
@@ -79,5 +105,7 @@ export const agents = [
     const model = wrapLanguageModel({ model: usual.model, middleware: {} });
     return (await generateText(durable(ctx, { ...usual, model }))).text;
   }),
-  shape("searching", (ctx, usual) => generateText(durable(ctx, { ...usual, tools: { web: openai.tools.webSearch({}) } }))),
+  shape("searching", (ctx, usual) =>
+    generateText(durable(ctx, { ...usual, tools: { web: openai.tools.webSearch({}) } })),
+  ),
 ];

@@ -8,8 +8,8 @@ import pytest
 import pytest_asyncio
 
 from runtree import Status
-from tests.adapters.stage import HERE, ROOMY, open_stage
-from tests.adapters.test_suite import steps
+from tests.adapters.stage import HERE, ROOMY, obediently, open_stage
+from tests.adapters.test_suite import PROTOCOLS, prompts, results, steps
 from tests.support import typescript
 from tests.support.hosts import Worker
 from tests.support.models import figures
@@ -41,11 +41,42 @@ async def replayed(stage, run):
     return await stage.result(run, approving=True)
 
 
-@pytest.mark.parametrize("model", ["azure", "gpt", "claude"])
+@pytest.mark.parametrize("model", PROTOCOLS)
 async def test_a_stream_is_played_again_on_replay_though_the_instructions_differ(stage, model):
     result = await replayed(stage, await stage.start("Go a,b c", "reader", model))
     assert result.final_text == "Go A B C in 3 steps", result.error
     assert (len(stage.provider.requests), len(stage.shop.calls)) == (3, 3)
+
+
+@pytest.mark.parametrize("model", ["gpt", "claude"])
+async def test_a_stream_that_breaks_off_is_asked_for_again_in_each_protocol(stage, model):
+    replies = iter([Reply("Half a", then="cut"), "Whole."])
+    stage.provider.answer = lambda request: next(replies)
+    assert (await stage.run("Go", "streaming", model)).final_text == "Whole."
+
+
+async def test_a_failed_request_of_a_stream_fails_the_run(stage):
+    stage.provider.answer = lambda r: Reply("Not you.", status=403) if results(r) else obediently(r)
+    result = await stage.run("Go a", "streaming")
+    assert (result.status, "Not you." in result.error.message) == (Status.FAILED, True)
+
+
+@pytest.mark.parametrize("model", ["gpt", "claude"])
+async def test_approved_and_refused_calls_carry_to_the_next_turn_in_each_protocol(stage, model):
+    run = await stage.start("One a,$x", "configured", model, conversation=model)
+    await stage.result(run, approving=True)
+    assert (await stage.run("Two", "configured", model, conversation=model)).final_text == "Two"
+    last = stage.provider.requests[-1]
+    assert (prompts(last), "A" in "".join(results(last))) == (["One a,$x", "Two"], True)
+
+
+async def test_two_agents_without_names_each_remember_their_own_messages(stage):
+    for prompt in ("One", "Two"):
+        await stage.run(prompt, "two", conversation="two")
+    assert [prompts(request) for request in stage.provider.requests[2:]] == [
+        ["Sort it. One", "Sort it. Two"],
+        ["Answer it. One", "Answer it. Two"],
+    ]
 
 
 async def test_parallel_calls_get_their_own_replies_on_replay(stage):
@@ -62,9 +93,9 @@ async def test_structured_output_is_parsed(stage):
 
 
 async def test_a_model_that_prepare_step_chooses_is_recorded_and_metered(stage):
-    result = await stage.result(run := await stage.start("Go a", "preparing"))
+    result = await stage.result(run := await stage.start("Go a", "preparing", "house"))
     sent = [(request.body["model"], len(request.body["tools"])) for request in stage.provider.requests]
-    assert (result.final_text, sent) == ("Go A", [("azure", 2), ("house", 1)])
+    assert (result.final_text, sent) == ("Go A", [("house", 2), ("azure", 1)])
     assert figures(result.usage)[:2] == stage.provider.ledger[:2]
     assert sum(step.model_call for step in steps(await all_events(run))) == 2
 

@@ -30,7 +30,13 @@ export function toolsOf({ shop }: Params) {
   };
 }
 
-async function answer(ctx: Context | undefined, params: Params, instructions: string, tools: ToolSet, prompt: string) {
+async function answer(
+  ctx: Context | undefined,
+  params: Params,
+  instructions: string,
+  tools: ToolSet,
+  prompt: string,
+) {
   const delegates = Object.keys(tools).filter((name) => name === "ask_specialist");
   const plain = { model: modelOf(params), instructions, tools, prompt, stopWhen: isStepCount(20) };
   const options = durable(ctx, plain, { delegates });

@@ -1,6 +1,14 @@
 /** Makes `generateText` and `streamText` of Vercel's AI SDK durable, and holds them to the tree's budgets. */
 
-import type { generateText, ModelMessage, OutputInterface, PrepareStepFunction, StepResult, streamText, ToolSet } from "ai";
+import type {
+  generateText,
+  ModelMessage,
+  OutputInterface,
+  PrepareStepFunction,
+  StepResult,
+  streamText,
+  ToolSet,
+} from "ai";
 import { RuntreeError } from "../errors.js";
 import { Calls } from "../worker/adapters/calls.js";
 import { type Memory, remember } from "../worker/adapters/memory.js";
@@ -20,7 +28,9 @@ const UNRECORDED = ["experimental_steering", "experimental_toolCallers"];
 const DEFAULT_RETRIES = 2; // As the AI SDK has it.
 
 type Data = Record<string, unknown>;
-type Options<T extends ToolSet, C extends Data, O extends OutputInterface> = Parameters<typeof generateText<T, C, O>>[0] &
+type Options<T extends ToolSet, C extends Data, O extends OutputInterface> = Parameters<
+  typeof generateText<T, C, O>
+>[0] &
   Parameters<typeof streamText<T, C, O>>[0];
 type AnyOptions = Options<ToolSet, Data, OutputInterface>;
 
@@ -60,7 +70,7 @@ class AgentRun {
   readonly #section: string;
   readonly #remembers: boolean;
   readonly #model: Instance;
-  readonly #refused = new AbortController();
+  readonly #failed = new AbortController();
   readonly #signal: AbortSignal;
   readonly #tools: Tools;
   #memory?: Memory<ModelMessage>;
@@ -78,7 +88,7 @@ class AgentRun {
     this.#section = calls.inStep ? "" : this.#identify();
     this.#remembers = own.remember !== false && !calls.inStep && !delegation.getStore();
     const stop = ctx.signal.aborted ? undefined : ctx.signal; // Code that cleans up may still call a model.
-    this.#signal = AbortSignal.any([this.#refused.signal, stop, options.abortSignal].filter((each) => !!each));
+    this.#signal = AbortSignal.any([this.#failed.signal, stop, options.abortSignal].filter((each) => !!each));
     this.#tools = new Tools(calls, this.#signal);
   }
 
@@ -133,8 +143,8 @@ class AgentRun {
       failed: (error) => {
         this.#memory?.failed(error);
         this.#memory = undefined;
-        // Or `streamText` would log the refusal, and pass off the reply before it as the answer.
-        if (error instanceof RuntreeError) this.#refused.abort(error);
+        // Or `streamText` would only log it, and pass off the reply before it as the answer.
+        if (error instanceof RuntreeError || !this.options.onError) this.#failed.abort(error);
       },
     });
     return { ...prepared, messages, model };
@@ -142,7 +152,12 @@ class AgentRun {
 
   async #recall(given: ModelMessage[]): Promise<void> {
     const complete = async (instructions: string, text: string) => {
-      const recording = { name: "summary", dependsOn: [this.#name, text], retries: DEFAULT_RETRIES, write() {} };
+      const recording = {
+        name: "summary",
+        dependsOn: [this.#name, text],
+        retries: DEFAULT_RETRIES,
+        write() {},
+      };
       const { content } = await recorded(this.calls, this.#model, recording).doGenerate({
         prompt: [
           { role: "system", content: instructions },
@@ -154,7 +169,9 @@ class AgentRun {
       return content.map((part) => (part.type === "text" ? part.text : "")).join("");
     };
     const hasHistory = given.some(({ role }) => role === "assistant");
-    this.#memory = await remember(this.journal, this.#name.slice(0, 50), { ...dialect, complete }, hasHistory);
+    const { system, instructions = system, tools = {} } = this.options;
+    const agent = { name: this.#name, looks: toJson([instructions, Object.keys(tools)]), hasHistory };
+    this.#memory = await remember(this.journal, agent, { ...dialect, complete });
   }
 
   /** After a stop, the AI SDK makes errors of the open calls, though they may have had their effect. */
@@ -170,7 +187,12 @@ function instructionsFirst(messages: ModelMessage[]): ModelMessage[] {
 /** Until their results are in, this stands for the reply. */
 function callsIn(parts: Said[]): ModelMessage[] {
   const calls = parts.filter((part) => part.type === "tool-call");
-  const content = calls.map(({ type, toolCallId, toolName, input }) => ({ type, toolCallId, toolName, input: parsed(input) }));
+  const content = calls.map(({ type, toolCallId, toolName, input }) => ({
+    type,
+    toolCallId,
+    toolName,
+    input: parsed(input),
+  }));
   return [{ role: "assistant", content }];
 }
 

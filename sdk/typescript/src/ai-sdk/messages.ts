@@ -30,7 +30,10 @@ export function withUrls<T extends { data?: unknown; type: string }>(part: T): T
 
 /** What the messages say, without instructions and ids. */
 export function gist(messages: readonly ModelMessage[]): string {
-  return toJson(messages.filter(({ role }) => role !== "system"), INCIDENTAL);
+  return toJson(
+    messages.filter(({ role }) => role !== "system"),
+    INCIDENTAL,
+  );
 }
 
 /** An approval has been a question, so only its result is remembered. */
@@ -50,12 +53,24 @@ export const dialect: Omit<Dialect<ModelMessage>, "complete"> = {
   say: (role, content) => ({ role, content }),
   close(messages, note) {
     // Only the last reply can be open: the AI SDK sends no request while a call has no result.
-    const last = messages.slice(Math.max(0, messages.findLastIndex(({ role }) => role === "assistant")));
+    const last = messages.slice(
+      Math.max(
+        0,
+        messages.findLastIndex(({ role }) => role === "assistant"),
+      ),
+    );
     const parts = last.flatMap(partsOf);
     const answered = parts.filter((part) => part.type === "tool-result").map((part) => part.toolCallId);
-    const open = parts.filter((part) => part.type === "tool-call").filter((call) => !answered.includes(call.toolCallId));
+    const open = parts
+      .filter((part) => part.type === "tool-call")
+      .filter((call) => !answered.includes(call.toolCallId));
     const output = { type: "text", value: note } as const;
-    const content = open.map(({ toolCallId, toolName }) => ({ type: "tool-result" as const, toolCallId, toolName, output }));
+    const content = open.map(({ toolCallId, toolName }) => ({
+      type: "tool-result" as const,
+      toolCallId,
+      toolName,
+      output,
+    }));
     return content.length ? [...messages, { role: "tool", content }] : messages;
   },
 };

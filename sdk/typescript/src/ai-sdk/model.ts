@@ -4,7 +4,16 @@ import { type APICallError, wrapLanguageModel } from "ai";
 import { type Calls, Unfinished } from "../worker/adapters/calls.js";
 import { fields } from "../worker/metered/rules.js";
 import { withUrls } from "./messages.js";
-import { apiError, generate, type Generated, type Instance, type Model, type Params, stream, type StreamPart } from "./requests.js";
+import {
+  apiError,
+  generate,
+  type Generated,
+  type Instance,
+  type Model,
+  type Params,
+  stream,
+  type StreamPart,
+} from "./requests.js";
 
 export type Said = Generated["content"][number] | StreamPart;
 
@@ -23,10 +32,15 @@ export function recorded(calls: Calls, model: Instance, recording: Recording): M
   const { name, dependsOn, retries } = recording;
   // With no retries, a reply that a budget cut is still asked for again, once a person has raised it.
   const attempts = 1 + Math.max(retries, 1);
-  const retryIf = (error: unknown) => error instanceof Unfinished || (retries > 0 && fields(error).isRetryable === true);
+  const retryIf = (error: unknown) =>
+    error instanceof Unfinished || (retries > 0 && fields(error).isRetryable === true);
 
-  async function call<T>(send: (model: Instance, params: Params, write: (text: string) => void) => Promise<T>, params: Params) {
-    const attempt = (abortSignal: AbortSignal) => send(model, { ...params, abortSignal }, (text) => recording.write(text));
+  async function call<T>(
+    send: (model: Instance, params: Params, write: (text: string) => void) => Promise<T>,
+    params: Params,
+  ) {
+    const attempt = (abortSignal: AbortSignal) =>
+      send(model, { ...params, abortSignal }, (text) => recording.write(text));
     try {
       return await calls.model(name, attempt, { dependsOn, attempts, retryIf, signal: params.abortSignal });
     } catch (thrown) {
@@ -49,7 +63,8 @@ export function recorded(calls: Calls, model: Instance, recording: Recording): M
         const parts = await call(stream, params);
         recording.replied?.(parts);
         const start = (out: ReadableStreamDefaultController<StreamPart>) => {
-          for (const part of parts) out.enqueue(part.type === "response-metadata" ? withDate(part) : withUrls(part));
+          for (const part of parts)
+            out.enqueue(part.type === "response-metadata" ? withDate(part) : withUrls(part));
           out.close();
         };
         return { stream: new ReadableStream({ start }) };

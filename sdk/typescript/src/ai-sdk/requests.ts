@@ -12,11 +12,17 @@ export type Instance = Exclude<LanguageModel, string>;
 export type Model = ReturnType<typeof wrapLanguageModel>;
 export type Params = Parameters<Model["doGenerate"]>[0];
 export type Generated = Awaited<ReturnType<Model["doGenerate"]>>;
-export type StreamPart = Awaited<ReturnType<Model["doStream"]>>["stream"] extends ReadableStream<infer P> ? P : never;
+export type StreamPart =
+  Awaited<ReturnType<Model["doStream"]>>["stream"] extends ReadableStream<infer P> ? P : never;
 type Write = (text: string) => void;
 
+// What the providers make of a stream that ends without saying why.
+const UNTOLD = ["interrupted", "other", "error"];
+
 export function instanceOf(model: LanguageModel): Instance {
-  return typeof model === "string" ? (globalThis.AI_SDK_DEFAULT_PROVIDER ?? gateway).languageModel(model) : model;
+  return typeof model === "string"
+    ? (globalThis.AI_SDK_DEFAULT_PROVIDER ?? gateway).languageModel(model)
+    : model;
 }
 
 export function generate(instance: Instance, params: Params, write: Write): Promise<Generated> {
@@ -42,7 +48,7 @@ export function stream(instance: Instance, params: Params, write: Write): Promis
       throw ownError(cause) ?? new Unfinished(`${brokeOff}: ${String(fields(cause).message ?? cause)}`);
     }
     const reason = parts.find((part) => part.type === "finish")?.finishReason;
-    if (!reason || (reason.unified === "other" && !reason.raw)) throw new Unfinished(brokeOff);
+    if (!reason || (!reason.raw && UNTOLD.includes(reason.unified))) throw new Unfinished(brokeOff);
     return toData(parts);
   });
 }
@@ -50,19 +56,33 @@ export function stream(instance: Instance, params: Params, write: Write): Promis
 /** Pieces that follow each other are joined, which keeps the record small. */
 function append(parts: StreamPart[], part: StreamPart): void {
   const last = parts.at(-1);
-  if (last?.type === part.type && "delta" in last && "delta" in part && last.id === part.id && !part.providerMetadata)
+  if (
+    last?.type === part.type &&
+    "delta" in last &&
+    "delta" in part &&
+    last.id === part.id &&
+    !part.providerMetadata
+  )
     parts[parts.length - 1] = { ...last, delta: last.delta + part.delta };
   else parts.push(part);
 }
 
 /** The AI SDK's providers keep their `fetch` in `config`. They have no public way to change it. */
-async function metered<T>(instance: Instance, params: Params, send: (model: Model, params: Params) => Promise<T>) {
+async function metered<T>(
+  instance: Instance,
+  params: Params,
+  send: (model: Model, params: Params) => Promise<T>,
+) {
   const meter = new Meter(params.maxOutputTokens === undefined);
   const { config } = instance as { config?: { fetch?: typeof fetch } };
   const sees = "fetch" in fields(config);
   const { modelId, provider } = instance;
   const refuse = () =>
-    meter.refuseUnderBudget(modelId, `Runtree cannot see the requests of ${modelId} (${provider})`, params.abortSignal!);
+    meter.refuseUnderBudget(
+      modelId,
+      `Runtree cannot see the requests of ${modelId} (${provider})`,
+      params.abortSignal!,
+    );
   const value = { ...config, fetch: meter.above(config?.fetch) };
   const model = sees ? (Object.create(instance, { config: { value } }) as Instance) : instance;
   try {

@@ -2,7 +2,7 @@
 
 import { AsyncLocalStorage } from "node:async_hooks";
 import { asSchema, type GenericToolApprovalFunction, type ToolApprovalStatus, type ToolSet } from "ai";
-import type { Calls } from "../worker/adapters/calls.js";
+import { argumentsAsJson, type Calls } from "../worker/adapters/calls.js";
 import { fields } from "../worker/metered/rules.js";
 import type { Said } from "./model.js";
 
@@ -37,7 +37,10 @@ export class Tools {
       if (fields(tool).isProviderExecuted)
         throw new TypeError(`the provider runs the tool ${name}, so Runtree cannot record its calls`);
       const execute = (tool.execute as Execute | undefined)?.bind(tool);
-      return [name, execute ? { ...tool, execute: this.#recorded(name, execute, delegates.includes(name)) } : tool];
+      return [
+        name,
+        execute ? { ...tool, execute: this.#recorded(name, execute, delegates.includes(name)) } : tool,
+      ];
     });
     return Object.fromEntries(entries) as ToolSet;
   }
@@ -45,17 +48,25 @@ export class Tools {
   /** Stands in for `toolApproval`. Where that or `needsApproval` would end the loop, it asks a person. */
   asking(configured: unknown): Decide {
     return async (asked) => {
-      const { toolName, toolCallId, input } = asked.toolCall as { toolName: string; toolCallId: string; input: unknown };
+      const { toolName, toolCallId, input } = asked.toolCall as {
+        toolName: string;
+        toolCallId: string;
+        input: unknown;
+      };
       const [status, tool] = [await statusOf(configured, asked), asked.tools![toolName]!];
-      if ((typeof status === "object" ? status.type : status) !== "user-approval" || !tool.execute) return status;
+      if ((typeof status === "object" ? status.type : status) !== "user-approval" || !tool.execute)
+        return status;
       if (this.calls.inStep)
-        throw new Error(`${toolName} needs approval, which a step cannot ask for: name the tool that runs this agent in delegates`);
+        throw new Error(
+          `${toolName} needs approval, which a step cannot ask for: name the tool that runs this agent in delegates`,
+        );
       const schema = asSchema<unknown>(tool.inputSchema);
       const said = await this.calls.approve(toolName, input, await schema.jsonSchema, this.signal);
       if (!said.approved) return { type: "denied", reason: said.message };
       if (said.edited === undefined) return "approved";
       const checked = (await schema.validate?.(said.edited)) ?? { success: true, value: said.edited };
-      if (!checked.success) return { type: "denied", reason: `The call was not made: ${checked.error.message}` };
+      if (!checked.success)
+        return { type: "denied", reason: `The call was not made: ${checked.error.message}` };
       this.#edited.set(toolCallId, checked.value);
       this.#written.set(toolCallId, JSON.stringify(said.edited));
       return "approved";
@@ -66,7 +77,7 @@ export class Tools {
     return (given, options) => {
       const { toolCallId: id, abortSignal: signal } = options;
       const input = this.#edited.get(id) ?? given;
-      const dependsOn = [this.#reply, name, id, this.#written.get(id) ?? JSON.stringify(input)];
+      const dependsOn = [this.#reply, name, id, this.#written.get(id) ?? argumentsAsJson(input)];
       if (isDelegate) {
         const run = () => lastOf(execute(input, options));
         return this.calls.within(() => delegation.run(JSON.stringify(dependsOn), run));
@@ -80,7 +91,11 @@ export class Tools {
 /** As the AI SDK decides: `toolApproval` comes before the tool's own `needsApproval`. */
 async function statusOf(configured: unknown, asked: Parameters<Decide>[0]): Promise<ToolApprovalStatus> {
   if (typeof configured === "function") return (configured as Decide)(asked);
-  const { toolName, toolCallId, input } = asked.toolCall as { toolName: string; toolCallId: string; input: unknown };
+  const { toolName, toolCallId, input } = asked.toolCall as {
+    toolName: string;
+    toolCallId: string;
+    input: unknown;
+  };
   const { messages, runtimeContext } = asked;
   const context = fields(asked.toolsContext)[toolName];
   const options = { toolCallId, messages, runtimeContext, context, toolContext: context };

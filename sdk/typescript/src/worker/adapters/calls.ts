@@ -19,6 +19,12 @@ type Work<T> = (signal: AbortSignal) => Promise<T>;
 /** An approval with other `edited` arguments, or a refusal with a `message` for the model. */
 export type Approval = { approved: true; edited?: unknown } | { approved: false; message: string };
 
+export function argumentsAsJson(input: unknown): string {
+  return JSON.stringify(input ?? {}, (_, value: unknown) =>
+    typeof value === "bigint" ? String(value) : value,
+  );
+}
+
 /** Makes calls for the place where it was made: a framework's streams do not carry that along. */
 export class Calls {
   constructor(private readonly place: { journal: Journal; attempt?: Attempt }) {}
@@ -43,21 +49,27 @@ export class Calls {
   }
 
   tool<T>(tool: string, toolCallId: string, input: unknown, run: Work<T>, options: StepOptions): Promise<T> {
-    const toolArguments = this.place.journal.secrets.masked(JSON.stringify(input ?? {}));
+    const toolArguments = this.place.journal.secrets.masked(argumentsAsJson(input));
     return this.#step(tool, run, options, { tool, toolCallId, toolArguments });
   }
 
   /** Not for inside a step. Other arguments have to match `schema`. */
   async approve(tool: string, input: unknown, schema: object, signal?: AbortSignal): Promise<Approval> {
-    const value = { tool, toolArguments: JSON.stringify(input), schemaPayload: objectPayload(schema, "schema") };
+    const value = {
+      tool,
+      toolArguments: argumentsAsJson(input),
+      schemaPayload: objectPayload(schema, "schema"),
+    };
     const said = answer(await this.#call(QUESTION, action({ case: "ask", value }), { signal }), "answer");
-    if (said.verdict === Verdict.APPROVED) return { approved: true, edited: fromPayload(said.valuePayload, Number) };
+    if (said.verdict === Verdict.APPROVED)
+      return { approved: true, edited: fromPayload(said.valuePayload, Number) };
     return { approved: false, message: `The call was not made: ${refusalInWords(said)}` };
   }
 
   async #step<T>(name: string, work: Work<T>, options: StepOptions, about: About): Promise<T> {
     const { journal, attempt } = this.place;
-    if (attempt) return this.within(() => work(AbortSignal.any([attempt.signal, options.signal ?? attempt.signal])));
+    if (attempt)
+      return this.within(() => work(AbortSignal.any([attempt.signal, options.signal ?? attempt.signal])));
     name = shortName(name, "name");
     const step = new StepCall(journal, name, ({ signal }) => work(signal), options, new Callers(), about);
     return step.result(answer(await this.#call(`the step '${name}'`, step, options), "step")) as T;

@@ -11,9 +11,11 @@ import type { Journal } from "../replay/journal.js";
 import { type Dialect, READ, shortened, tokens } from "./summaries.js";
 
 const [UNKNOWN_WINDOW, MIN_WINDOW] = [32_768, 512];
+const MAX_NAMESAKES = 16;
 // Each turn's start has a copy of every small change. Past this they are joined, and a large one is shared.
 const LOOSE_BYTES = 32 * 1024;
-const NO_RESULT = "That turn ended before this call's result was taken in, so it may or may not have had its effect.";
+const NO_RESULT =
+  "That turn ended before this call's result was taken in, so it may or may not have had its effect.";
 const NO_ANSWER = "[That turn ended here, with no answer.]";
 const REFUSALS: unknown[] = [400, 413, 422];
 const TOO_LONG = /context.(length|size|window)|too (long|large)/i;
@@ -28,20 +30,28 @@ export interface Memory<M> {
   failed(error: unknown): void;
 }
 
-const turns = new WeakMap<Journal, Map<string, History<unknown>>>();
+/** This turn's histories, by their agents' names and looks. */
+const turns = new WeakMap<Journal, Map<string, Map<string, History<unknown>>>>();
 
-/** Undefined where there is nothing to carry. An agent whose first run in a turn `hasHistory` keeps its own. */
+/**
+ * Undefined where there is nothing to carry. Agents of one name that differ in `looks` are told apart by the
+ * order in which a turn first runs them. One whose first run in a turn `hasHistory` leaves that to its caller.
+ */
 export async function remember<M>(
   journal: Journal,
-  name: string,
+  agent: { name: string; looks: string; hasHistory: boolean },
   dialect: Dialect<M>,
-  hasHistory: boolean,
 ): Promise<Memory<M> | undefined> {
   if (!journal.assignment.remembers) return undefined;
-  const histories = turns.get(journal) ?? new Map<string, History<unknown>>();
-  turns.set(journal, histories);
-  if (!histories.has(name)) histories.set(name, new History<unknown>(journal, name, dialect, hasHistory));
-  return (histories.get(name) as History<M>).open();
+  const name = [...agent.name].slice(0, 50).join("");
+  const turn = turns.get(journal) ?? new Map<string, Map<string, History<unknown>>>();
+  const namesakes = turn.get(name) ?? new Map<string, History<unknown>>();
+  turns.set(journal, turn.set(name, namesakes));
+  if (!namesakes.has(agent.looks) && namesakes.size < MAX_NAMESAKES) {
+    const history = new History<unknown>(journal, `${name} ${namesakes.size + 1}`, dialect, agent.hasHistory);
+    namesakes.set(agent.looks, history);
+  }
+  return (namesakes.get(agent.looks) as History<M> | undefined)?.open();
 }
 
 /** What one agent remembers. */
@@ -62,11 +72,15 @@ class History<M> {
     const changes = journal.assignment.memory.filter((each) => each.name === name);
     const stretches = new Map<number, M[]>();
     for (const { stretch, kept, messages } of changes)
-      stretches.set(stretch, [...(stretches.get(stretch) ?? []).slice(0, kept), ...(JSON.parse(messages) as M[])]);
+      stretches.set(stretch, [
+        ...(stretches.get(stretch) ?? []).slice(0, kept),
+        ...(JSON.parse(messages) as M[]),
+      ]);
     const numbers = [...stretches.keys()].sort((a, b) => a - b);
     this.#messages = numbers.flatMap((number) => this.#closed(stretches.get(number)!));
     this.#window = Number(changes.findLast((each) => each.contextWindow)?.contextWindow ?? UNKNOWN_WINDOW);
-    this.#isLoose = changes.reduce((sum, each) => sum + (each.stretch && each.messages.length), 0) > LOOSE_BYTES;
+    this.#isLoose =
+      changes.reduce((sum, each) => sum + (each.stretch && each.messages.length), 0) > LOOSE_BYTES;
     this.#stretches = numbers.at(-1) ?? 0;
     if (isTheCallers && this.#messages.length) this.#send({ contextWindow: this.#window }, []);
   }
@@ -117,7 +131,10 @@ class History<M> {
 
   #send(change: { stretch?: number; kept?: number; contextWindow?: number }, data: M[]): void {
     const { name, journal } = this;
-    const [messages, contextWindow] = [journal.secrets.masked(JSON.stringify(data)), BigInt(change.contextWindow ?? 0)];
+    const [messages, contextWindow] = [
+      journal.secrets.masked(JSON.stringify(data)),
+      BigInt(change.contextWindow ?? 0),
+    ];
     const value = { ...change, name, number: ++this.#changes, messages, contextWindow };
     journal.report(action({ case: "remember", value }));
   }

@@ -58,7 +58,12 @@ interface Wiring {
   dispatcher?: unknown;
 }
 
-function send(request: Request, dispatcher: unknown, account?: Account, below?: typeof fetch): Promise<Response> {
+function send(
+  request: Request,
+  dispatcher: unknown,
+  account?: Account,
+  below?: typeof fetch,
+): Promise<Response> {
   const { journal, attempt } = scope.getStore() ?? {};
   const signal = AbortSignal.any([
     request.signal,

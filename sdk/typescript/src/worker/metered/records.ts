@@ -28,7 +28,9 @@ export class Reply {
     const choice = fields(Array.isArray(event.choices) && event.choices[0]);
     if (event.type === "response.output_item.done") this.#items.push(kept(event.item));
     else if (isOneOf(event.type, ["content_block_start", "content_block_delta"]))
-      merge(this.#message, { content: [{ ...fields(event.content_block ?? event.delta), index: event.index }] });
+      merge(this.#message, {
+        content: [{ ...fields(event.content_block ?? event.delta), index: event.index }],
+      });
     else if (event.type === "message") merge(this.#message, event);
     else if (Array.isArray(output) && output.length) this.#items = output.map(kept);
     else if (!choice.index) merge(this.#message, fields([choice.delta, choice.message].find(isFilled)));
@@ -37,7 +39,9 @@ export class Reply {
   /** An array of messages or items. */
   get json(): string {
     const messages = this.#items.length ? this.#items : [{ ...this.#message, role: "assistant" }];
-    return JSON.stringify(messages, (_, value: unknown) => (value instanceof Map ? [...value.values()] : value));
+    return JSON.stringify(messages, (_, value: unknown) =>
+      value instanceof Map ? [...value.values()] : value,
+    );
   }
 }
 
@@ -48,7 +52,8 @@ function merge(into: Fields, delta: Fields): void {
     if (typeof value === "string" && (isNested || WORDS.includes(key))) {
       into[key] = (typeof before === "string" ? before : "") + value;
     } else if (isNested && Array.isArray(value)) {
-      const items = (into[key] = before instanceof Map ? (before as Map<unknown, Fields>) : new Map<unknown, Fields>());
+      const items = (into[key] =
+        before instanceof Map ? (before as Map<unknown, Fields>) : new Map<unknown, Fields>());
       for (const item of value.map(fields)) {
         const index = item.index ?? items.size;
         items.set(index, items.get(index) ?? {});
