@@ -97,6 +97,10 @@ export const agents = [
       (error: unknown) => APICallError.isInstance(error) && `${error.statusCode} ${error.message}`,
     );
   }),
+  shape("fetching", (ctx, { prompt }, { url, model }) => {
+    const metered = createOpenAI({ baseURL: url, apiKey: "dummy", fetch: ctx.fetch }).chat(model);
+    return ctx.step("ask", async () => (await generateText({ model: metered, prompt })).text);
+  }),
   shape("gateway", (ctx, usual, { url }) => {
     const model = createGateway({ baseURL: url, apiKey: "dummy" })("openai/gpt");
     return streamText(durable(ctx, { ...usual, model })).text;

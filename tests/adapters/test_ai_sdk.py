@@ -9,7 +9,7 @@ import pytest_asyncio
 
 from runtree import Status
 from tests.adapters.stage import HERE, ROOMY, obediently, open_stage
-from tests.adapters.test_suite import PROTOCOLS, prompts, results, steps
+from tests.adapters.test_suite import PROTOCOLS, model_calls, prompts, results, steps
 from tests.support import typescript
 from tests.support.hosts import Worker
 from tests.support.models import figures
@@ -130,6 +130,12 @@ async def test_a_providers_error_keeps_its_class_and_loses_the_key(stage):
     result = await stage.result(run := await stage.start("Go", "catching"))
     assert result.final_text == "401 [key] is wrong"
     assert "a-dummy-key" not in str(await all_events(run))
+
+
+async def test_the_transcript_shows_a_request_through_the_metered_fetch(stage):
+    await stage.result(run := await stage.start("Go", "fetching"))
+    [call] = await model_calls(stage, run)
+    assert (call.messages[0]["content"], call.reply["content"]) == ("Go", "They looked things up.")
 
 
 async def test_a_request_is_tried_again_after_an_outage(stage):

@@ -8,4 +8,4 @@ const text = { type: "string" } as const;
 const { values } = parseArgs({ options: { server: text, capacity: text, prompt: text, params: text } });
 
 if (values.server) await serve({ agents, server: values.server, drainSeconds: 0.2 });
-else console.log(await outside(values.prompt, JSON.parse(values.params!)));
+else console.log(await outside(values.prompt!, JSON.parse(values.params!) as never));
