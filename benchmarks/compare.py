@@ -20,6 +20,7 @@ from benchmarks.floods import floods
 from benchmarks.growth import growth
 from benchmarks.listener import listener
 from benchmarks.memory import steady, waiting
+from benchmarks.queues import queues
 from benchmarks.reads import reads
 from benchmarks.repair import repair
 from benchmarks.replicas import replicas
@@ -41,6 +42,7 @@ WORKLOADS = {
         fanout,
         durable,
         repair,
+        queues,
         retries,
         replicas,
         database,

@@ -145,7 +145,7 @@ def values(schema: Schema) -> str:
         return ", ".join(f"`{value}`" for value in schema["enum"])
     if "items" in schema:
         return f"list of {values(schema['items'])}"
-    if "$ref" in schema.get("additionalProperties", {}):
+    if "$ref" in schema or "$ref" in schema.get("additionalProperties", {}):
         return "table"
     word = "path" if schema.get("format") == "path" else TYPE_WORDS.get(schema["type"], schema["type"])
     # Larger bounds only keep a number within its protobuf field.

@@ -11,7 +11,7 @@ KINDS = ENDS | {
     *("spawned", "started", "paused", "resumed", "returned", "claimed", "released"),
     *("announced", "awaiting", "polled", "collected", "call_cancelled", "usage_reported"),
     *("receiving", "received", "question_asked", "question_closed", "parked", "unparked", "stopping"),
-    *("queued", "admitted", "continuing", "continued"),
+    *("queued", "dequeued", "admitted", "continuing", "continued"),
 }
 # These change a run's ancestors too.
 ROLLED_UP = ("usage_reported", "question_asked", "question_closed")
@@ -39,7 +39,7 @@ def fold(runs: MutableMapping[str, Run], event: RunEvent) -> list[str]:
         return above
     if kind in _SET_PARK_REASON:
         run.park_reason, changed = event.parked.error.message if kind == "parked" else "", True
-    if kind == "queued" or (run.queue_reason and (kind == "admitted" or kind in ENDS)):
+    if kind == "queued" or (run.queue_reason and (kind in ("admitted", "dequeued") or kind in ENDS)):
         run.queue_reason, changed = event.queued.reason, True
     if kind == "started" and not run.HasField("start_time"):
         run.start_time.CopyFrom(event.time)

@@ -64,6 +64,7 @@ from runtree_service.engine.reading.reader import Readers
 from runtree_service.engine.reading.watches import Watches
 from runtree_service.engine.replica import Replica
 from runtree_service.engine.retention import Retention
+from runtree_service.engine.run_queues import RunQueues
 from runtree_service.engine.running.crash_isolation import CrashIsolation
 from runtree_service.engine.running.execution import Runner
 from runtree_service.engine.running.launcher import Launcher
@@ -197,6 +198,7 @@ def _assemble(
     # What acts on commits.
     caps = DailyCaps(store, projector, rules, clock)
     limits = SharedLimits(settings.limits, store, hints["limits"])
+    queues = RunQueues(settings.limits, trees, store, hints["queues"])
     permits, isolation = settings.permits(settings.max_concurrent_steps), CrashIsolation(settings, clock)
     jobs = Jobs(store, projector, tasks)
     runners = {**catalog.runners, **dict.fromkeys(JOBS, jobs.run)}
@@ -212,27 +214,32 @@ def _assemble(
         trees, resting_count, store, projector, permits, streams, commit_times, lambda: pressure.refusals
     )
     listeners: list[Listener] = [caps, copies, garbage, parked, feed, isolation, launcher, dispatcher]
-    listeners += [QueuedTurns(readers), Snapshots(store, tasks), jobs, metrics, pressure]
+    listeners += [QueuedTurns(readers), queues, Snapshots(store, tasks), jobs, metrics, pressure]
     listeners += catalog.listeners
     if insider:
         listeners.insert(0, insider)
     if traces_wanted(os.environ):
         from runtree_service.telemetry.traces import Traces
 
-        listeners.append(traces := Traces(store.log))
-        stack.push_async_callback(traces.stop)  # After the replica's last commit, with the store open.
+        rules.tracing = traces = Traces()
+        listeners.insert(listeners.index(launcher), traces)  # Which ends the calls that a crash left open.
+        stack.push_async_callback(traces.stop)  # After the replica's last commit.
     webhook = None
-    if settings.webhook.url:
+    if settings.webhook.url or any(table.webhook for table in settings.tenants.values()):
         from runtree_service.doors.webhook import Webhook
 
-        webhook = Webhook(settings.webhook, store, projector, tasks, settings.tenant_share())
+        webhook = Webhook(settings, store, projector, tasks)
         stack.push_async_callback(webhook.close)
 
     # Owning.
     owner = Owner(trees, resting_count, [*listeners, NewSegments()], store, clock, settings)
     if insider:
         insider.enter(Insides(store, owner, launcher))
-    idle = IdleTrees(owner, store, clock, launcher.agents_wait, settings.rest_after_seconds)
+
+    def only_waits(live: LiveTree) -> bool:
+        return launcher.agents_wait(live) and queues.may_rest(live)
+
+    idle = IdleTrees(owner, store, clock, only_waits, settings.rest_after_seconds)
     replica = Replica(owner, store, rules, agents, idle, parked, dispatcher, hints, log_grew, tasks)
     starts = Starts(owner, store, readers, Forks(store, readers, projector, rules), rules, clock)
     commands = Commands(
@@ -304,6 +311,7 @@ def _assemble(
         days = {name: table.retention_days for name, table in settings.tenants.items()}
         Retention(store, rules, settings.retention_days, days).start(tasks)
         limits.start(tasks)
+        queues.start(tasks, replica.wake)
         dispatcher.start()
         stack.push_async_callback(dispatcher.stop)
         if webhook:

@@ -15,7 +15,7 @@ REMOTE = """
 import asyncio
 from runtree import agent
 
-@agent
+@agent(limit="remote")
 async def remote(ctx, prompt):
     await ctx.step("first", str)
     ctx.now()

@@ -80,6 +80,7 @@ async def test_a_trace_nests_like_its_tree_and_is_whole_across_kill_9(serve, sql
         async with server.client() as client:
             run = await client.start("lead", SECRET)
             await events_until(run, "output_delta")
+            await collector.trace(run.run_id, 5)  # All that have ended, while both runs go on.
             await asyncio.to_thread(server.restart)
             events, result = await all_events(run), await run.result()
     assert server.terminate() == 0  # So that no duplicate can still be on its way.
@@ -135,7 +136,8 @@ async def test_failures_are_errors_by_reason_alone_and_a_cancel_is_none(traced, 
         specs = [Spec("broken", SECRET), Spec("sleeper", max_wall_seconds=0.05)]
         await run.spawn(specs)
         await run.cancel()
-    spans = await shared_collector.trace(run.run_id, 3)
+    await eventually(lambda: any(not span.parent for span in shared_collector.of(run.run_id)))
+    spans = [span for span in shared_collector.of(run.run_id) if "runtree.run.status" in span.attributes]
     ends = {s.name: (s.attributes["runtree.run.status"], s.attributes.get("error.type")) for s in spans}
     assert ends == {
         "invoke_agent external": ("cancelled", None),
@@ -169,7 +171,7 @@ async def test_the_callers_trace_and_its_sampled_flag_are_followed(traced, share
         await client.handle(unsampled).result()
     (span,) = await shared_collector.trace(await start(traced, f"00-{trace}-{parent}-01"))
     assert (span.trace, span.parent) == (trace, parent)
-    assert shared_collector.of(unsampled) == []  # Trees go out in the order that they end.
+    assert shared_collector.of(unsampled) == []  # Spans go out in the order that they end.
 
     (span,) = await shared_collector.trace(await start(traced, f"00-{trace}-nonsense-01"))
     assert (span.trace == trace, span.parent) == (False, "")

@@ -44,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         script = self.server.script
         self.server.posts.append((self.path, self.headers, body))
-        self.send_response(script(json.loads(body)["data"]["question"]["text"]))
+        self.send_response(script(json.loads(body)["data"].get("question", {}).get("text")))
         self.send_header("Location", "/elsewhere")
         self.end_headers()
 

@@ -25,6 +25,7 @@ def model():
 @pytest.fixture(scope="module")
 def site(model, tmp_path_factory):
     db, config = f"sqlite:///{tmp_path_factory.mktemp('db')}/runtree.db", model.config + SMALL_MODEL
+    config += "\n[limits.remote]\nconcurrency = 1\n"
     with Server(db, SITE_AGENTS, config=config, http=HTTP, lease_seconds=None) as server:
         yield server
 

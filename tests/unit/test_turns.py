@@ -39,16 +39,16 @@ async def test_tenants_take_turns_at_a_shared_limit_and_a_backlog_is_no_older_th
     asked, order = [], []
 
     @asynccontextmanager
-    async def ask(name, since):
+    async def ask(since):
         asked.append(since)
         await asyncio.sleep(0)
         yield 1
 
     async def call(tenant):
-        async with queues.hold("api", lambda: True, tenant):
+        async with queues.hold(("api", ""), ask, lambda: True, tenant):
             order.append(tenant)
 
-    queues = LimitQueues(ask)
+    queues = LimitQueues()
     await asyncio.gather(*map(call, "aaaaab"))
     assert ("".join(order), asked) == ("aabaaa", sorted(asked))
 

@@ -60,6 +60,9 @@ export class Tree {
       case "queued":
         run.queued = kind.value;
         break;
+      case "dequeued":
+        run.queued = undefined;
+        break;
       case "admitted":
         [run.state, run.queued] = [kind.value.state ?? run.state, undefined];
         break;

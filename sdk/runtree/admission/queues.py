@@ -10,14 +10,15 @@ from runtree.admission.permits import Permits
 from runtree.runs import NOTICEABLE
 from runtree.v1.event_pb2 import HOLD_UP_QUEUE, HeldUp
 
-# Takes a limit's name and when the call came to the front. Holds the limit, and gives its `ask_ahead`.
-Ask = Callable[[str, float], AbstractAsyncContextManager[int]]
+# Takes when the call came to the front. Holds the limit, and gives its `ask_ahead`.
+Ask = Callable[[float], AbstractAsyncContextManager[int]]
 Start = Callable[[], None]
 
 
 class _Queue:
     def __init__(self) -> None:
         self.front = Permits(1)
+        self.calls = 0
         self._width = 1
 
     def widen(self, width: int) -> None:
@@ -34,23 +35,28 @@ class LimitQueues:
     ahead of another host's call.
     """
 
-    def __init__(self, ask: Ask) -> None:
-        self._ask = ask
-        self._queues: defaultdict[str, _Queue] = defaultdict(_Queue)
+    def __init__(self) -> None:
+        self._queues: defaultdict[tuple[str, str], _Queue] = defaultdict(_Queue)
 
     @asynccontextmanager
     async def hold(
-        self, name: str, wanted: Callable[[], bool], tenant: str = ""
+        self, name_and_key: tuple[str, str], ask: Ask, wanted: Callable[[], bool], tenant: str = ""
     ) -> AsyncIterator[Start | None]:
         """Gives what to call as the call starts, or None if it was no longer wanted at its turn."""
-        queue = self._queues[name]
-        async with queue.front.take(tenant) as at_front:
-            if wanted():
-                async with self._ask(name, time.time()) as width:
-                    queue.widen(width)
-                    yield at_front.give_up
-            else:
-                yield None
+        queue = self._queues[name_and_key]
+        queue.calls += 1
+        try:
+            async with queue.front.take(tenant) as at_front:
+                if wanted():
+                    async with ask(time.time()) as width:
+                        queue.widen(width)
+                        yield at_front.give_up
+                else:
+                    yield None
+        finally:
+            queue.calls -= 1
+            if not queue.calls:
+                del self._queues[name_and_key]
 
 
 def unlimited() -> None:

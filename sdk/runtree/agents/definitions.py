@@ -31,6 +31,7 @@ class CodeAgent(Generic[In, Out]):
     description: str
     given_schema: Mapping[str, Any] | None
     spawn_policy: Mapping[str, Any] | None
+    limit: str = ""
     deps: Any = field(default=None, compare=False, repr=False)  # Its host sets this, on a copy.
 
     @cached_property

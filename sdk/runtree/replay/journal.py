@@ -13,6 +13,7 @@ from runtree.replay.exchange import passages
 from runtree.replay.history import Originals
 from runtree.replay.secrets import DiscreetExchange
 from runtree.tasks.branches import current_branch
+from runtree.tasks.tracing import in_span
 from runtree.v1.action_pb2 import Action, Grant, Outcome
 from runtree.v1.event_pb2 import Drawn
 from runtree.values.files import current_tray
@@ -202,11 +203,20 @@ class Journal(DiscreetExchange):
         await asyncio.sleep(0.01)  # Or code that swallows errors would hold the event loop.
         raise refusal("RUN_ENDED", f"the run is stopping, so it can run steps, but not make {call.label}")
 
+    async def _traced(self, call: Call) -> Action:
+        assert call.attempt
+        began = self._loop.time()
+        with in_span(self.assignment.traceparent, call.number):
+            attempted = await call.attempt(call)
+        if attempted.HasField("step"):
+            attempted.step.elapsed.FromMicroseconds(round((self._loop.time() - began) * 1e6))
+        return attempted
+
     async def _attempt(self, call: Call) -> None:
         assert call.attempt
         async with self._host.attempt(call) as call.permit:
             try:
-                attempted = await call.attempt(call)
+                attempted = await (self._traced(call) if self.assignment.traceparent else call.attempt(call))
             finally:
                 if self._streams:
                     self._flush_text(call.number)

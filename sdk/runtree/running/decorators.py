@@ -24,6 +24,7 @@ def agent(
     name: str = ...,
     input_schema: Mapping[str, Any] | None = ...,
     spawn_policy: Mapping[str, Any] | None = ...,
+    limit: str = ...,
 ) -> _Decorator: ...
 def agent(
     function: Function | None = None,
@@ -32,12 +33,16 @@ def agent(
     name: str = "",
     input_schema: Mapping[str, Any] | None = None,
     spawn_policy: Mapping[str, Any] | None = None,
+    limit: str = "",
 ) -> CodeAgent | _Decorator:
     """Makes `async def f(ctx, prompt)` an agent, named after it and described by its docstring.
 
     Text that it returns is the run's `final_text`; other data is its `structured` result.
     A second parameter annotated with a pydantic model, dataclass or TypedDict gets the params instead.
+    `limit` names a [limits.NAME] table of the server's settings, which then queues its runs.
     """
+    if not isinstance(limit, str):
+        raise TypeError("limit must be the name of a [limits.NAME] table")
 
     def define(function: Function, /) -> CodeAgent:
         try:
@@ -48,7 +53,7 @@ def agent(
         if not fits:
             raise TypeError(f"@agent needs `async def {function.__name__}(ctx, prompt)`")
         description = inspect.getdoc(function) or ""
-        return CodeAgent(function, name or function.__name__, description, input_schema, spawn_policy)
+        return CodeAgent(function, name or function.__name__, description, input_schema, spawn_policy, limit)
 
     return define(function) if function else define
 

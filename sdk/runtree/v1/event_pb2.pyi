@@ -165,6 +165,7 @@ class RunEvent(_message.Message):
     RESERVATION_ENDED_FIELD_NUMBER: _builtins.int
     WITHHELD_FIELD_NUMBER: _builtins.int
     QUEUED_FIELD_NUMBER: _builtins.int
+    DEQUEUED_FIELD_NUMBER: _builtins.int
     CONTINUING_FIELD_NUMBER: _builtins.int
     CONTINUED_FIELD_NUMBER: _builtins.int
     REMEMBERED_FIELD_NUMBER: _builtins.int
@@ -426,7 +427,11 @@ class RunEvent(_message.Message):
 
     @_builtins.property
     def queued(self) -> Global___Queued:
-        """The run is a turn that waits for an earlier one, or now waits for something else."""
+        """The run waits for an earlier turn or for its agent's limit, or now waits for something else."""
+
+    @_builtins.property
+    def dequeued(self) -> Global___Dequeued:
+        """The run has a place under its agent's limit, and keeps it until it ends."""
 
     @_builtins.property
     def continuing(self) -> Global___NewInput:
@@ -514,15 +519,16 @@ class RunEvent(_message.Message):
         reservation_ended: Global___ReservationEnded | None = ...,
         withheld: Global___Withheld | None = ...,
         queued: Global___Queued | None = ...,
+        dequeued: Global___Dequeued | None = ...,
         continuing: Global___NewInput | None = ...,
         continued: Global___Continued | None = ...,
         remembered: _adapter_pb2.Remembered | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "borrowed", b"borrowed", "call_cancelled", b"call_cancelled", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "output_delta", b"output_delta", "output_reset", b"output_reset", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "borrowed", b"borrowed", "call_cancelled", b"call_cancelled", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "dequeued", b"dequeued", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "output_delta", b"output_delta", "output_reset", b"output_reset", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "awaiting_input", b"awaiting_input", "borrowed", b"borrowed", "call", b"call", "call_cancelled", b"call_cancelled", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "large_bytes", b"large_bytes", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model", b"model", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "original_key", b"original_key", "output_delta", b"output_delta", "output_reset", b"output_reset", "parent_run_id", b"parent_run_id", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "report", b"report", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "reused", b"reused", "run_id", b"run_id", "sequence", b"sequence", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "status", b"status", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "awaiting_input", b"awaiting_input", "borrowed", b"borrowed", "call", b"call", "call_cancelled", b"call_cancelled", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "dequeued", b"dequeued", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "large_bytes", b"large_bytes", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model", b"model", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "original_key", b"original_key", "output_delta", b"output_delta", "output_reset", b"output_reset", "parent_run_id", b"parent_run_id", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "report", b"report", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "reused", b"reused", "run_id", b"run_id", "sequence", b"sequence", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "status", b"status", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawned", "admitted", "started", "recovered", "paused", "resumed", "returned", "completed", "failed", "cancelled", "timed_out", "announced", "awaiting", "polled", "collected", "child_finished", "sleeping", "woke", "step_finished", "refused", "output_delta", "output_reset", "usage_reported", "state_changed", "model_requested", "model_responded", "model_failed", "tool_started", "tool_finished", "prompted", "claimed", "released", "steps_requested", "call_cancelled", "message_arrived", "message_sent", "receiving", "received", "question_asked", "question_closed", "summarized", "attempt_failed", "attempt_due", "parked", "unparked", "usage_saved", "stopping", "cleaned_up", "drawn", "held_up", "reserved", "reservation_ended", "withheld", "queued", "continuing", "continued", "remembered"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawned", "admitted", "started", "recovered", "paused", "resumed", "returned", "completed", "failed", "cancelled", "timed_out", "announced", "awaiting", "polled", "collected", "child_finished", "sleeping", "woke", "step_finished", "refused", "output_delta", "output_reset", "usage_reported", "state_changed", "model_requested", "model_responded", "model_failed", "tool_started", "tool_finished", "prompted", "claimed", "released", "steps_requested", "call_cancelled", "message_arrived", "message_sent", "receiving", "received", "question_asked", "question_closed", "summarized", "attempt_failed", "attempt_due", "parked", "unparked", "usage_saved", "stopping", "cleaned_up", "drawn", "held_up", "reserved", "reservation_ended", "withheld", "queued", "dequeued", "continuing", "continued", "remembered"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -560,6 +566,8 @@ class Spawned(_message.Message):
     MAX_LIFE_SECONDS_FIELD_NUMBER: _builtins.int
     KEY_PREFIX_FIELD_NUMBER: _builtins.int
     CLEANUP_SECONDS_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    LIMIT_KEY_FIELD_NUMBER: _builtins.int
     mode: _run_pb2.SpawnMode.ValueType
     """How the parent spawned it."""
     runner: Global___Runner.ValueType
@@ -594,6 +602,10 @@ class Spawned(_message.Message):
     """What the keys of its steps and tool calls begin with. A retry keeps it. Formats 1 and 2 have none."""
     cleanup_seconds: _builtins.float
     """How long its code may clean up when it is stopped. Unset is 30."""
+    limit: _builtins.str
+    """The shared limit that it needs a place under. Empty if it runs in an ancestor's place."""
+    limit_key: _builtins.str
+    """If that limit is per user, tenant or label, a hash of which one."""
     @_builtins.property
     def spec(self) -> _run_pb2.RunSpec:
         """The spec, with defaults and inherited values filled in."""
@@ -659,10 +671,12 @@ class Spawned(_message.Message):
         max_life_seconds: _builtins.float = ...,
         key_prefix: _builtins.str = ...,
         cleanup_seconds: _builtins.float | None = ...,
+        limit: _builtins.str = ...,
+        limit_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cleanup_seconds", b"_cleanup_seconds", "budget_ceiling", b"budget_ceiling", "cleanup_seconds", b"cleanup_seconds", "fork", b"fork", "spawn_policy", b"spawn_policy", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cleanup_seconds", b"_cleanup_seconds", "approval_tools", b"approval_tools", "budget_ceiling", b"budget_ceiling", "cleanup_seconds", b"cleanup_seconds", "defaulted", b"defaulted", "fork", b"fork", "granted_tools", b"granted_tools", "held", b"held", "idempotency_key", b"idempotency_key", "key_prefix", b"key_prefix", "leaf", b"leaf", "max_life_seconds", b"max_life_seconds", "mode", b"mode", "original_run_ids", b"original_run_ids", "parent_call", b"parent_call", "previous_run_id", b"previous_run_id", "runner", b"runner", "schedule", b"schedule", "spawn_policy", b"spawn_policy", "spawnable", b"spawnable", "spec", b"spec", "spec_digest", b"spec_digest", "stateful", b"stateful", "tenant", b"tenant", "traceparent", b"traceparent", "user", b"user", "wall_stops", b"wall_stops"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cleanup_seconds", b"_cleanup_seconds", "approval_tools", b"approval_tools", "budget_ceiling", b"budget_ceiling", "cleanup_seconds", b"cleanup_seconds", "defaulted", b"defaulted", "fork", b"fork", "granted_tools", b"granted_tools", "held", b"held", "idempotency_key", b"idempotency_key", "key_prefix", b"key_prefix", "leaf", b"leaf", "limit", b"limit", "limit_key", b"limit_key", "max_life_seconds", b"max_life_seconds", "mode", b"mode", "original_run_ids", b"original_run_ids", "parent_call", b"parent_call", "previous_run_id", b"previous_run_id", "runner", b"runner", "schedule", b"schedule", "spawn_policy", b"spawn_policy", "spawnable", b"spawnable", "spec", b"spec", "spec_digest", b"spec_digest", "stateful", b"stateful", "tenant", b"tenant", "traceparent", b"traceparent", "user", b"user", "wall_stops", b"wall_stops"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cleanup_seconds: _TypeAlias = _typing.Literal["cleanup_seconds"]  # noqa: Y015
     _WhichOneofArgType__cleanup_seconds: _TypeAlias = _typing.Literal["_cleanup_seconds", b"_cleanup_seconds"]  # noqa: Y015
@@ -816,7 +830,7 @@ Global___Admitted: _TypeAlias = Admitted  # noqa: Y015
 
 @_typing.final
 class Queued(_message.Message):
-    """Why a turn has not begun."""
+    """Why a run has not begun."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -825,6 +839,7 @@ class Queued(_message.Message):
     NEEDS_PERSON_FIELD_NUMBER: _builtins.int
     QUESTION_ID_FIELD_NUMBER: _builtins.int
     TURNS_BETWEEN_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     """In words."""
     run_id: _builtins.str
@@ -835,6 +850,8 @@ class Queued(_message.Message):
     """A question that is open in it or below it, if one is."""
     turns_between: _builtins.int
     """How many queued turns stand between the two."""
+    limit: _builtins.str
+    """The shared limit that it waits for, if it waits for no turn."""
     def __init__(
         self,
         *,
@@ -843,14 +860,32 @@ class Queued(_message.Message):
         needs_person: _builtins.bool = ...,
         question_id: _builtins.str = ...,
         turns_between: _builtins.int = ...,
+        limit: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["needs_person", b"needs_person", "question_id", b"question_id", "reason", b"reason", "run_id", b"run_id", "turns_between", b"turns_between"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit", "needs_person", b"needs_person", "question_id", b"question_id", "reason", b"reason", "run_id", b"run_id", "turns_between", b"turns_between"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Queued: _TypeAlias = Queued  # noqa: Y015
+
+@_typing.final
+class Dequeued(_message.Message):
+    """A run has a place under its agent's limit."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Dequeued: _TypeAlias = Dequeued  # noqa: Y015
 
 @_typing.final
 class Started(_message.Message):
@@ -1329,6 +1364,7 @@ class StepFinished(_message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     TOOL_ARGUMENTS_FIELD_NUMBER: _builtins.int
     TOOL_ARGUMENTS_BLOB_FIELD_NUMBER: _builtins.int
+    ELAPSED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The step's name."""
     value: _builtins.bytes
@@ -1355,6 +1391,10 @@ class StepFinished(_message.Message):
     def tool_arguments_blob(self) -> _payload_pb2.Blob:
         """In their place, if they are large."""
 
+    @_builtins.property
+    def elapsed(self) -> _duration_pb2.Duration:
+        """How long its last attempt took. It is measured only while traces are on."""
+
     def __init__(
         self,
         *,
@@ -1368,10 +1408,11 @@ class StepFinished(_message.Message):
         tool_call_id: _builtins.str = ...,
         tool_arguments: _builtins.str = ...,
         tool_arguments_blob: _payload_pb2.Blob | None = ...,
+        elapsed: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "tool_arguments_blob", b"tool_arguments_blob", "value_blob", b"value_blob"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["elapsed", b"elapsed", "error", b"error", "tool_arguments_blob", b"tool_arguments_blob", "value_blob", b"value_blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "exception", b"exception", "model_call", b"model_call", "name", b"name", "tool", b"tool", "tool_arguments", b"tool_arguments", "tool_arguments_blob", b"tool_arguments_blob", "tool_call_id", b"tool_call_id", "value", b"value", "value_blob", b"value_blob"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["elapsed", b"elapsed", "error", b"error", "exception", b"exception", "model_call", b"model_call", "name", b"name", "tool", b"tool", "tool_arguments", b"tool_arguments", "tool_arguments_blob", b"tool_arguments_blob", "tool_call_id", b"tool_call_id", "value", b"value", "value_blob", b"value_blob"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -595,7 +595,7 @@ class Run(_message.Message):
     retried_by: _builtins.str
     """For a root that was retried, the next tree in its chain of retries."""
     queue_reason: _builtins.str
-    """For a turn that has not begun, what it waits for, in words."""
+    """For a run that waits for an earlier turn or for its agent's limit, the reason in words."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Its labels, inherited ones included."""

@@ -32,7 +32,7 @@ from runtree.v1 import run_pb2 as runtree_dot_v1_dot_run__pb2
 from runtree.v1 import secret_pb2 as runtree_dot_v1_dot_secret__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fruntree/v1/worker_service.proto\x12\nruntree.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17runtree/v1/action.proto\x1a\x18runtree/v1/adapter.proto\x1a\x16runtree/v1/event.proto\x1a\x18runtree/v1/payload.proto\x1a\x14runtree/v1/run.proto\x1a\x17runtree/v1/secret.proto\"\xc1\x01\n\x0bWorkerAgent\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12-\n\x0cinput_schema\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x31\n\x14input_schema_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12-\n\x0cspawn_policy\x18\x04 \x01(\x0b\x32\x17.runtree.v1.SpawnPolicy\"a\n\x12ServeAgentsRequest\x12\'\n\x06\x61gents\x18\x01 \x03(\x0b\x32\x17.runtree.v1.WorkerAgent\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\r\x12\x10\n\x08protocol\x18\x03 \x01(\r\"\xbf\x01\n\x13ServeAgentsResponse\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12(\n\x05lease\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12&\n\x07updates\x18\x03 \x03(\x0b\x32\x15.runtree.v1.RunUpdate\x12\x10\n\x08protocol\x18\x04 \x01(\r\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08\x12\x0c\n\x04part\x18( \x01(\x0c\x12\x11\n\tlast_part\x18) \x01(\x08\"\xb2\x04\n\tRunUpdate\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\'\n\x08\x61ssigned\x18\x03 \x01(\x0b\x32\x13.runtree.v1.RunSpecH\x00\x12&\n\x07outcome\x18\x04 \x01(\x0b\x32\x13.runtree.v1.OutcomeH\x00\x12\x11\n\x07\x64ropped\x18\x05 \x01(\x08H\x00\x12,\n\x08recorded\x18\x06 \x01(\x0b\x32\x18.runtree.v1.RecordedCallH\x00\x12\x11\n\x07resumed\x18\x07 \x01(\x08H\x00\x12,\n\x08original\x18\x0c \x01(\x0b\x32\x18.runtree.v1.RecordedCallH\x00\x12\x10\n\x08\x61\x64mitted\x18\x08 \x01(\x08\x12&\n\x05state\x18\t \x01(\x0b\x32\x17.google.protobuf.Struct\x12*\n\rstate_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12\x0e\n\x06parked\x18\n \x01(\x08\x12\x19\n\x11original_tree_ids\x18\x0b \x03(\t\x12\x12\n\nkey_prefix\x18\r \x01(\t\x12\x10\n\x08stopping\x18\x0e \x01(\x08\x12\x17\n\x0f\x63leanup_seconds\x18\x0f \x01(\x01\x12\x0e\n\x06tenant\x18\x10 \x01(\t\x12\x0c\n\x04user\x18\x11 \x01(\t\x12\x12\n\tremembers\x18\xf0\x01 \x01(\x08\x12\'\n\x06memory\x18\xf1\x01 \x03(\x0b\x32\x16.runtree.v1.RememberedB\x06\n\x04kind\"\xb3\x02\n\x0cRecordedCall\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\r\x12\x12\n\ncall_label\x18\x02 \x01(\t\x12\x13\n\x0b\x63\x61ll_digest\x18\x03 \x01(\x0c\x12\x10\n\x08\x61nswered\x18\x04 \x01(\x08\x12\x11\n\tunsettled\x18\x05 \x01(\x08\x12,\n\tcancelled\x18\x06 \x01(\x0b\x32\x19.runtree.v1.CallCancelled\x12\x10\n\x08\x66\x61ilures\x18\x07 \x01(\r\x12\x13\n\x0b\x62\x61\x63king_off\x18\x08 \x01(\x08\x12\x0b\n\x03key\x18\t \x01(\t\x12\x10\n\x08\x63\x61ll_key\x18\n \x01(\t\x12\r\n\x05\x64rawn\x18\x0b \x01(\t\x12\x1a\n\x12\x61pproved_arguments\x18\x0c \x03(\t\x12\x12\n\nin_cleanup\x18\r \x01(\x08\x12\x14\n\x0coriginal_key\x18\x0e \x01(\t\"\x98\x02\n\nActRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12(\n\x04runs\x18\x02 \x03(\x0b\x32\x1a.runtree.v1.ActRequest.Run\x12\x0f\n\x07leaving\x18\x03 \x01(\x08\x12\x14\n\x08protocol\x18\x04 \x01(\rB\x02\x18\x01\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08\x12\x14\n\x0cwaiting_runs\x18\x06 \x01(\r\x1a~\n\x03Run\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12#\n\x07\x61\x63tions\x18\x03 \x03(\x0b\x32\x12.runtree.v1.Action\x12\x0f\n\x07leaving\x18\x04 \x01(\x08\x12\x0e\n\x06number\x18\x05 \x01(\x04\x12\x10\n\x08repeated\x18\x06 \x01(\x08\"^\n\x0b\x41\x63tResponse\x12\x14\n\x0clost_run_ids\x18\x01 \x03(\t\x12\x16\n\x0ehalted_run_ids\x18\x02 \x03(\t\x12!\n\x06grants\x18\n \x03(\x0b\x32\x11.runtree.v1.Grant\"\"\n\x11\x41\x63tInPartsRequest\x12\r\n\x05parts\x18\x01 \x03(\x0c\"?\n\x12\x41\x63tInPartsResponse\x12)\n\x08response\x18\x01 \x01(\x0b\x32\x17.runtree.v1.ActResponse\"^\n\x10HoldLimitRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12)\n\x06waited\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"&\n\x11HoldLimitResponse\x12\x11\n\task_ahead\x18\x01 \x01(\r2\xfe\x02\n\rWorkerService\x12P\n\x0bServeAgents\x12\x1e.runtree.v1.ServeAgentsRequest\x1a\x1f.runtree.v1.ServeAgentsResponse0\x01\x12\x36\n\x03\x41\x63t\x12\x16.runtree.v1.ActRequest\x1a\x17.runtree.v1.ActResponse\x12M\n\nActInParts\x12\x1d.runtree.v1.ActInPartsRequest\x1a\x1e.runtree.v1.ActInPartsResponse(\x01\x12J\n\tHoldLimit\x12\x1c.runtree.v1.HoldLimitRequest\x1a\x1d.runtree.v1.HoldLimitResponse0\x01\x12H\n\tGetSecret\x12\x1c.runtree.v1.GetSecretRequest\x1a\x1d.runtree.v1.GetSecretResponseB\x18P\x01Z\x14runtree/v1;runtreev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fruntree/v1/worker_service.proto\x12\nruntree.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17runtree/v1/action.proto\x1a\x18runtree/v1/adapter.proto\x1a\x16runtree/v1/event.proto\x1a\x18runtree/v1/payload.proto\x1a\x14runtree/v1/run.proto\x1a\x17runtree/v1/secret.proto\"\xd1\x01\n\x0bWorkerAgent\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12-\n\x0cinput_schema\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x31\n\x14input_schema_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12-\n\x0cspawn_policy\x18\x04 \x01(\x0b\x32\x17.runtree.v1.SpawnPolicy\x12\x0e\n\x05limit\x18\xc0\x02 \x01(\t\"a\n\x12ServeAgentsRequest\x12\'\n\x06\x61gents\x18\x01 \x03(\x0b\x32\x17.runtree.v1.WorkerAgent\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\r\x12\x10\n\x08protocol\x18\x03 \x01(\r\"\xbf\x01\n\x13ServeAgentsResponse\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12(\n\x05lease\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12&\n\x07updates\x18\x03 \x03(\x0b\x32\x15.runtree.v1.RunUpdate\x12\x10\n\x08protocol\x18\x04 \x01(\r\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08\x12\x0c\n\x04part\x18( \x01(\x0c\x12\x11\n\tlast_part\x18) \x01(\x08\"\xb5\x05\n\tRunUpdate\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\'\n\x08\x61ssigned\x18\x03 \x01(\x0b\x32\x13.runtree.v1.RunSpecH\x00\x12&\n\x07outcome\x18\x04 \x01(\x0b\x32\x13.runtree.v1.OutcomeH\x00\x12\x11\n\x07\x64ropped\x18\x05 \x01(\x08H\x00\x12,\n\x08recorded\x18\x06 \x01(\x0b\x32\x18.runtree.v1.RecordedCallH\x00\x12\x11\n\x07resumed\x18\x07 \x01(\x08H\x00\x12,\n\x08original\x18\x0c \x01(\x0b\x32\x18.runtree.v1.RecordedCallH\x00\x12\x10\n\x08\x61\x64mitted\x18\x08 \x01(\x08\x12&\n\x05state\x18\t \x01(\x0b\x32\x17.google.protobuf.Struct\x12*\n\rstate_payload\x18( \x01(\x0b\x32\x13.runtree.v1.Payload\x12\x0e\n\x06parked\x18\n \x01(\x08\x12\x19\n\x11original_tree_ids\x18\x0b \x03(\t\x12\x12\n\nkey_prefix\x18\r \x01(\t\x12\x10\n\x08stopping\x18\x0e \x01(\x08\x12\x17\n\x0f\x63leanup_seconds\x18\x0f \x01(\x01\x12\x0e\n\x06tenant\x18\x10 \x01(\t\x12\x0c\n\x04user\x18\x11 \x01(\t\x12\x12\n\tremembers\x18\xf0\x01 \x01(\x08\x12\'\n\x06memory\x18\xf1\x01 \x03(\x0b\x32\x16.runtree.v1.Remembered\x12\x39\n\nlimit_keys\x18\xc0\x02 \x03(\x0b\x32$.runtree.v1.RunUpdate.LimitKeysEntry\x12\x14\n\x0btraceparent\x18\xc1\x02 \x01(\t\x1a\x30\n\x0eLimitKeysEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04kind\"\xb3\x02\n\x0cRecordedCall\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\r\x12\x12\n\ncall_label\x18\x02 \x01(\t\x12\x13\n\x0b\x63\x61ll_digest\x18\x03 \x01(\x0c\x12\x10\n\x08\x61nswered\x18\x04 \x01(\x08\x12\x11\n\tunsettled\x18\x05 \x01(\x08\x12,\n\tcancelled\x18\x06 \x01(\x0b\x32\x19.runtree.v1.CallCancelled\x12\x10\n\x08\x66\x61ilures\x18\x07 \x01(\r\x12\x13\n\x0b\x62\x61\x63king_off\x18\x08 \x01(\x08\x12\x0b\n\x03key\x18\t \x01(\t\x12\x10\n\x08\x63\x61ll_key\x18\n \x01(\t\x12\r\n\x05\x64rawn\x18\x0b \x01(\t\x12\x1a\n\x12\x61pproved_arguments\x18\x0c \x03(\t\x12\x12\n\nin_cleanup\x18\r \x01(\x08\x12\x14\n\x0coriginal_key\x18\x0e \x01(\t\"\x98\x02\n\nActRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12(\n\x04runs\x18\x02 \x03(\x0b\x32\x1a.runtree.v1.ActRequest.Run\x12\x0f\n\x07leaving\x18\x03 \x01(\x08\x12\x14\n\x08protocol\x18\x04 \x01(\rB\x02\x18\x01\x12\x10\n\x08\x64raining\x18\x05 \x01(\x08\x12\x14\n\x0cwaiting_runs\x18\x06 \x01(\r\x1a~\n\x03Run\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12#\n\x07\x61\x63tions\x18\x03 \x03(\x0b\x32\x12.runtree.v1.Action\x12\x0f\n\x07leaving\x18\x04 \x01(\x08\x12\x0e\n\x06number\x18\x05 \x01(\x04\x12\x10\n\x08repeated\x18\x06 \x01(\x08\"^\n\x0b\x41\x63tResponse\x12\x14\n\x0clost_run_ids\x18\x01 \x03(\t\x12\x16\n\x0ehalted_run_ids\x18\x02 \x03(\t\x12!\n\x06grants\x18\n \x03(\x0b\x32\x11.runtree.v1.Grant\"\"\n\x11\x41\x63tInPartsRequest\x12\r\n\x05parts\x18\x01 \x03(\x0c\"?\n\x12\x41\x63tInPartsResponse\x12)\n\x08response\x18\x01 \x01(\x0b\x32\x17.runtree.v1.ActResponse\"o\n\x10HoldLimitRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12)\n\x06waited\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x06run_id\x18\xc0\x02 \x01(\t\"&\n\x11HoldLimitResponse\x12\x11\n\task_ahead\x18\x01 \x01(\r2\xfe\x02\n\rWorkerService\x12P\n\x0bServeAgents\x12\x1e.runtree.v1.ServeAgentsRequest\x1a\x1f.runtree.v1.ServeAgentsResponse0\x01\x12\x36\n\x03\x41\x63t\x12\x16.runtree.v1.ActRequest\x1a\x17.runtree.v1.ActResponse\x12M\n\nActInParts\x12\x1d.runtree.v1.ActInPartsRequest\x1a\x1e.runtree.v1.ActInPartsResponse(\x01\x12J\n\tHoldLimit\x12\x1c.runtree.v1.HoldLimitRequest\x1a\x1d.runtree.v1.HoldLimitResponse0\x01\x12H\n\tGetSecret\x12\x1c.runtree.v1.GetSecretRequest\x1a\x1d.runtree.v1.GetSecretResponseB\x18P\x01Z\x14runtree/v1;runtreev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,32 +40,36 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'runtree.v1.worker_service_p
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024runtree/v1;runtreev1'
+  _globals['_RUNUPDATE_LIMITKEYSENTRY']._loaded_options = None
+  _globals['_RUNUPDATE_LIMITKEYSENTRY']._serialized_options = b'8\001'
   _globals['_ACTREQUEST'].fields_by_name['protocol']._loaded_options = None
   _globals['_ACTREQUEST'].fields_by_name['protocol']._serialized_options = b'\030\001'
   _globals['_WORKERAGENT']._serialized_start=258
-  _globals['_WORKERAGENT']._serialized_end=451
-  _globals['_SERVEAGENTSREQUEST']._serialized_start=453
-  _globals['_SERVEAGENTSREQUEST']._serialized_end=550
-  _globals['_SERVEAGENTSRESPONSE']._serialized_start=553
-  _globals['_SERVEAGENTSRESPONSE']._serialized_end=744
-  _globals['_RUNUPDATE']._serialized_start=747
-  _globals['_RUNUPDATE']._serialized_end=1309
-  _globals['_RECORDEDCALL']._serialized_start=1312
-  _globals['_RECORDEDCALL']._serialized_end=1619
-  _globals['_ACTREQUEST']._serialized_start=1622
-  _globals['_ACTREQUEST']._serialized_end=1902
-  _globals['_ACTREQUEST_RUN']._serialized_start=1776
-  _globals['_ACTREQUEST_RUN']._serialized_end=1902
-  _globals['_ACTRESPONSE']._serialized_start=1904
-  _globals['_ACTRESPONSE']._serialized_end=1998
-  _globals['_ACTINPARTSREQUEST']._serialized_start=2000
-  _globals['_ACTINPARTSREQUEST']._serialized_end=2034
-  _globals['_ACTINPARTSRESPONSE']._serialized_start=2036
-  _globals['_ACTINPARTSRESPONSE']._serialized_end=2099
-  _globals['_HOLDLIMITREQUEST']._serialized_start=2101
-  _globals['_HOLDLIMITREQUEST']._serialized_end=2195
-  _globals['_HOLDLIMITRESPONSE']._serialized_start=2197
-  _globals['_HOLDLIMITRESPONSE']._serialized_end=2235
-  _globals['_WORKERSERVICE']._serialized_start=2238
-  _globals['_WORKERSERVICE']._serialized_end=2620
+  _globals['_WORKERAGENT']._serialized_end=467
+  _globals['_SERVEAGENTSREQUEST']._serialized_start=469
+  _globals['_SERVEAGENTSREQUEST']._serialized_end=566
+  _globals['_SERVEAGENTSRESPONSE']._serialized_start=569
+  _globals['_SERVEAGENTSRESPONSE']._serialized_end=760
+  _globals['_RUNUPDATE']._serialized_start=763
+  _globals['_RUNUPDATE']._serialized_end=1456
+  _globals['_RUNUPDATE_LIMITKEYSENTRY']._serialized_start=1400
+  _globals['_RUNUPDATE_LIMITKEYSENTRY']._serialized_end=1448
+  _globals['_RECORDEDCALL']._serialized_start=1459
+  _globals['_RECORDEDCALL']._serialized_end=1766
+  _globals['_ACTREQUEST']._serialized_start=1769
+  _globals['_ACTREQUEST']._serialized_end=2049
+  _globals['_ACTREQUEST_RUN']._serialized_start=1923
+  _globals['_ACTREQUEST_RUN']._serialized_end=2049
+  _globals['_ACTRESPONSE']._serialized_start=2051
+  _globals['_ACTRESPONSE']._serialized_end=2145
+  _globals['_ACTINPARTSREQUEST']._serialized_start=2147
+  _globals['_ACTINPARTSREQUEST']._serialized_end=2181
+  _globals['_ACTINPARTSRESPONSE']._serialized_start=2183
+  _globals['_ACTINPARTSRESPONSE']._serialized_end=2246
+  _globals['_HOLDLIMITREQUEST']._serialized_start=2248
+  _globals['_HOLDLIMITREQUEST']._serialized_end=2359
+  _globals['_HOLDLIMITRESPONSE']._serialized_start=2361
+  _globals['_HOLDLIMITRESPONSE']._serialized_end=2399
+  _globals['_WORKERSERVICE']._serialized_start=2402
+  _globals['_WORKERSERVICE']._serialized_end=2784
 # @@protoc_insertion_point(module_scope)

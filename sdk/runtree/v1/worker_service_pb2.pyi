@@ -41,10 +41,13 @@ class WorkerAgent(_message.Message):
     INPUT_SCHEMA_FIELD_NUMBER: _builtins.int
     INPUT_SCHEMA_PAYLOAD_FIELD_NUMBER: _builtins.int
     SPAWN_POLICY_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """What RunSpec.agent takes. It cannot be one of the server's own."""
     description: _builtins.str
     """What it is for."""
+    limit: _builtins.str
+    """The name of a `[limits.NAME]` table, which queues its runs."""
     @_builtins.property
     def input_schema(self) -> _struct_pb2.Struct:
         """A JSON Schema that params must match."""
@@ -65,10 +68,11 @@ class WorkerAgent(_message.Message):
         input_schema: _struct_pb2.Struct | None = ...,
         input_schema_payload: _payload_pb2.Payload | None = ...,
         spawn_policy: _run_pb2.SpawnPolicy | None = ...,
+        limit: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["input_schema", b"input_schema", "input_schema_payload", b"input_schema_payload", "spawn_policy", b"spawn_policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "input_schema", b"input_schema", "input_schema_payload", b"input_schema_payload", "name", b"name", "spawn_policy", b"spawn_policy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "input_schema", b"input_schema", "input_schema_payload", b"input_schema_payload", "limit", b"limit", "name", b"name", "spawn_policy", b"spawn_policy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -162,6 +166,26 @@ class RunUpdate(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LimitKeysEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     RUN_ID_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
     ASSIGNED_FIELD_NUMBER: _builtins.int
@@ -182,6 +206,8 @@ class RunUpdate(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     REMEMBERS_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    LIMIT_KEYS_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     attempt: _builtins.int
@@ -208,6 +234,8 @@ class RunUpdate(_message.Message):
     """With `assigned`: the user who started its tree."""
     remembers: _builtins.bool
     """With `assigned`: the run is a turn of a conversation, so the action `remember` has an effect."""
+    traceparent: _builtins.str
+    """With `assigned`, if traces are on: a W3C traceparent. A step's span has this span id plus the step's number."""
     @_builtins.property
     def assigned(self) -> _run_pb2.RunSpec:
         """The run is this worker's: start its code from the top, with this spec."""
@@ -242,6 +270,10 @@ class RunUpdate(_message.Message):
     def memory(self) -> _containers.RepeatedCompositeFieldContainer[_adapter_pb2.Remembered]:
         """With `assigned`: as in Admitted."""
 
+    @_builtins.property
+    def limit_keys(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """With `assigned`: the run's key under each limit that has `per`. Queue steps with different keys apart."""
+
     def __init__(
         self,
         *,
@@ -265,10 +297,12 @@ class RunUpdate(_message.Message):
         user: _builtins.str = ...,
         remembers: _builtins.bool = ...,
         memory: _abc.Iterable[_adapter_pb2.Remembered] | None = ...,
+        limit_keys: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "dropped", b"dropped", "kind", b"kind", "original", b"original", "outcome", b"outcome", "recorded", b"recorded", "resumed", b"resumed", "state", b"state", "state_payload", b"state_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "assigned", b"assigned", "attempt", b"attempt", "cleanup_seconds", b"cleanup_seconds", "dropped", b"dropped", "key_prefix", b"key_prefix", "kind", b"kind", "memory", b"memory", "original", b"original", "original_tree_ids", b"original_tree_ids", "outcome", b"outcome", "parked", b"parked", "recorded", b"recorded", "remembers", b"remembers", "resumed", b"resumed", "run_id", b"run_id", "state", b"state", "state_payload", b"state_payload", "stopping", b"stopping", "tenant", b"tenant", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "assigned", b"assigned", "attempt", b"attempt", "cleanup_seconds", b"cleanup_seconds", "dropped", b"dropped", "key_prefix", b"key_prefix", "kind", b"kind", "limit_keys", b"limit_keys", "memory", b"memory", "original", b"original", "original_tree_ids", b"original_tree_ids", "outcome", b"outcome", "parked", b"parked", "recorded", b"recorded", "remembers", b"remembers", "resumed", b"resumed", "run_id", b"run_id", "state", b"state", "state_payload", b"state_payload", "stopping", b"stopping", "tenant", b"tenant", "traceparent", b"traceparent", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["assigned", "outcome", "dropped", "recorded", "resumed", "original"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -541,10 +575,13 @@ class HoldLimitRequest(_message.Message):
     WORKER_ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     WAITED_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """From the first message of ServeAgents. The hold ends with this worker's lease."""
     name: _builtins.str
     """The name of a `[limits.NAME]` table."""
+    run_id: _builtins.str
+    """The step's run, which this worker must hold. A limit that has `per` takes its key from it."""
     @_builtins.property
     def waited(self) -> _duration_pb2.Duration:
         """How long the step has waited in the worker, which counts towards its turn."""
@@ -555,10 +592,11 @@ class HoldLimitRequest(_message.Message):
         worker_id: _builtins.str = ...,
         name: _builtins.str = ...,
         waited: _duration_pb2.Duration | None = ...,
+        run_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["waited", b"waited"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "waited", b"waited", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "run_id", b"run_id", "waited", b"waited", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -174,4 +174,5 @@ def _described(agent: CodeAgent) -> rpc.WorkerAgent:
         description=agent.description,
         input_schema_payload=object_payload(agent.input_schema or {}, "input_schema"),
         spawn_policy=SpawnPolicy(**agent.spawn_policy or {}),
+        limit=agent.limit,
     )

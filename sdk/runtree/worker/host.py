@@ -146,7 +146,11 @@ class WorkerHost:
 
     async def _hold(self, limit: str, held: AsyncExitStack, has_begun: bool = False) -> Start:
         with self._line.waiting(self):
-            hold = self._line.limits.queues.hold(limit, lambda: has_begun or not self.in_flight.draining)
+            assert self._journal
+            key = self._journal.assignment.limit_keys.get(limit, "")
+            hold = self._line.limits.hold(
+                limit, key, self.run_id, lambda: has_begun or not self.in_flight.draining
+            )
             start = await held.enter_async_context(hold)
         self._admitted_until = 0  # The run may have been paused meanwhile.
         return start or unlimited  # A run that is draining starts nothing.

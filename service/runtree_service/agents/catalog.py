@@ -102,6 +102,7 @@ def build_catalog(folder: Folder, tools: Mapping[str, Tool], settings: Settings)
         runtime.wanted |= bool(source)
     rules = Rules(settings, profiles, models, frozenset({*tools, ASK_TOOL}), settings.spawn_policy.to_proto())
     rules.tenants = read_tenants(settings, profiles, [*tools, ASK_TOOL])
+    rules.shared_limits = {name: table.per or "" for name, table in settings.limits.items()}
     return Catalog(rules, runners, warnings, runtime, folder.skills)
 
 
@@ -109,6 +110,7 @@ def _check_limits(folder: Folder, tools: Mapping[str, Tool], settings: Settings)
     named = {tool.policy.limit: f"the tool {name!r}" for name, tool in tools.items()}
     named |= {table.limit: f"mcp.{name}.limit" for name, table in settings.mcp.items()}
     named |= {table.limit: f"models.{name}.limit" for name, table in settings.models.items()}
+    named |= {agent.limit: f"{source}: the agent {agent.name!r}" for source, agent in folder.agents}
     for limit, where in (named | folder.step_limits).items():
         if error := unknown_limit(limit, settings.limits):
             raise SetupError(f"{where}: {error}")
@@ -129,6 +131,7 @@ def code_profile(agent: CodeAgent, source: str) -> Profile:
         description=agent.description,
         input_schema=checked.input_schema,
         spawn_policy=checked.spawn_policy.to_proto(),
+        limit=agent.limit,
     )
 
 
@@ -167,4 +170,5 @@ def _model_profile(
         max_model_calls=agent.max_iterations + agent.closing_turn,
         budget=Budget(**agent.budget.model_dump()),
         spawn_policy=agent.spawn_policy.to_proto(),
+        limit=agent.limit,
     )

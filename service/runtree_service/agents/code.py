@@ -19,7 +19,7 @@ from runtree.values.files import Tray
 from runtree_service import schemas
 from runtree_service.agents import secrets
 from runtree_service.agents.own_timers import OwnTimers
-from runtree_service.domain import views
+from runtree_service.domain import tracing, views
 from runtree_service.domain.commands import actions, metering
 from runtree_service.domain.forks.calls import original_calls
 from runtree_service.domain.lifecycle import attempts
@@ -40,6 +40,8 @@ async def run_code(agent: CodeAgent, execution: Execution) -> None:
         values = await execution.read_values([slot.blob for slot in slots])
         large.fill(large.left_out(assignment := views.assignment(run)), values)  # It may be stopping by now.
         del values
+    if execution.rules.tracing:
+        assignment.traceparent = tracing.of_steps(run, execution.rules)
     originals = original_calls(execution.live.tree, run)
     journal = Journal(assignment, views.recorded_calls(run), originals, host, execution.scope)
     deliveries = Deliveries(execution, journal.receive)

@@ -54,6 +54,8 @@ class Definition(Table):
     """A JSON Schema that `params` must match before a run starts."""
     spawn_policy: PolicyTable = PolicyTable()
     """Rules for its descendants, added to those that it inherits."""
+    limit: str = ""
+    """The shared limit that queues its runs."""
 
 
 class ModelAgent(Tuning, Definition):

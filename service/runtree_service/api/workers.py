@@ -16,10 +16,12 @@ from runtree_service.api.files import FileService
 from runtree_service.api.gate import needs
 from runtree_service.api.large_values import taken_in
 from runtree_service.api.sizes import MAX_MESSAGE_BYTES, cut_error
+from runtree_service.domain.children.limits import key_of
 from runtree_service.domain.commands import claims
 from runtree_service.domain.commands.access import WORK, Caller
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import Rules
+from runtree_service.domain.tree.tree import Tree
 from runtree_service.engine.commands import Commands
 from runtree_service.engine.limits import SharedLimits, unknown_limit
 from runtree_service.engine.reading.reader import RUN_ID, Readers
@@ -129,13 +131,29 @@ class WorkerService:
         await self._dispatcher.renew(request.worker_id, caller.tenant)
         if error := unknown_limit(request.name, self._limits.tables):
             raise error
+        key = await self._key_of(request) if self._limits.tables[request.name].per else ""
         lease_end = self._dispatcher.lease_end(request.worker_id)
-        with self._limits.turn(request.name, since) as turn:
+        with self._limits.turn(request.name, key, since) as turn:
             await asyncio.wait([turn, lease_end], return_when=asyncio.FIRST_COMPLETED)
             if not lease_end.done():
                 yield rpc.HoldLimitResponse(ask_ahead=self._limits.ask_ahead(request.name))
                 await asyncio.wait([lease_end])
         raise refusal("CLAIM_LOST", "this worker's lease has run out: connect again", "worker_id")
+
+    async def _key_of(self, request: rpc.HoldLimitRequest) -> str:
+        """From the log, so that a worker cannot choose whose limit it uses."""
+
+        def find(tree: Tree) -> str:
+            run = tree.runs.get(request.run_id)
+            is_its_own = run is not None and claims.is_held_by(run, request.worker_id)
+            return key_of(request.name, run.terms, self._rules) if run and is_its_own else ""
+
+        if not RUN_ID.fullmatch(request.run_id):
+            raise refusal("INVALID_FIELD", f"the limit {request.name!r} needs the step's run", "run_id")
+        with suppress(NotFound):
+            if key := await self._readers.of(request.run_id).read_latest(find):
+                return key
+        raise refusal("CLAIM_LOST", f"run {request.run_id} is not this worker's", "run_id")
 
     async def _act_on(self, run: rpc.ActRequest.Run, request: rpc.ActRequest) -> CommandReply | None:
         """None if the run is no longer the worker's."""

@@ -34,7 +34,7 @@ class Waits:
             )
         elif kind == "queued":
             self._states[event.run_id] = _queued(event)
-        elif kind in ENDS or kind in ("admitted", "unparked", "returned", "stopping"):
+        elif kind in ENDS or kind in ("admitted", "dequeued", "unparked", "returned", "stopping"):
             self._states.pop(event.run_id, None)
         if event.run_id != self._run_id:
             return

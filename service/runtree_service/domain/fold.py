@@ -6,7 +6,7 @@ from runtree.v1.event_pb2 import RunEvent
 from runtree_service.domain import jobs, workspace
 from runtree_service.domain.budgets import reservations, usage
 from runtree_service.domain.calls import calls, memory, requests, retries, state, text
-from runtree_service.domain.children import family, polling, turns
+from runtree_service.domain.children import family, limits, polling, turns
 from runtree_service.domain.commands import answers, claims
 from runtree_service.domain.forks import tally
 from runtree_service.domain.lifecycle import continuing, lifecycle, parking, wall
@@ -31,6 +31,7 @@ CONCEPTS = (
     transcript.APPLY,
     mailbox.APPLY,
     turns.APPLY,
+    limits.APPLY,
     questions.APPLY,
     answers.APPLY,
     parking.APPLY,

@@ -11,9 +11,11 @@ class LimitTable(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True, extra="forbid", allow_inf_nan=False)
 
     concurrency: int | None = Field(default=None, ge=1)
-    """Calls at once, on all replicas and workers together."""
+    """Calls at once, or an agent's runs, on all replicas and workers together."""
     per_second: float | None = Field(default=None, ge=1e-6, le=1e9)
-    """Calls that start in a second, evenly spaced. `0.5` is 30 a minute."""
+    """How many start in a second, evenly spaced. `0.5` is 30 a minute."""
+    per: str | None = Field(default=None, pattern=r"^(user|tenant|label:.+)$")
+    """`user`, `tenant` or `label:NAME`, to give each of those the whole limit. Unset is one for all."""
 
     @model_validator(mode="after")
     def _limits_something(self) -> Self:

@@ -2,11 +2,12 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
-from runtree.admission.queues import LimitQueues
+from runtree.admission.queues import LimitQueues, Start
 from runtree.errors import RuntreeError, refusal
 from runtree_service.clock import Timer
 from runtree_service.engine.capacity import LimitTable
@@ -15,7 +16,7 @@ from runtree_service.engine.waiting import Bell
 from runtree_service.store import limits
 from runtree_service.store.store import Store
 
-POLL_SECONDS = 0.5
+POLL_SECONDS, TIDY_SECONDS = 0.5, 30
 MAX_AHEAD, AHEAD_SECONDS = 64, 0.25
 
 
@@ -27,9 +28,13 @@ def unknown_limit(name: str, known: Mapping[str, LimitTable]) -> RuntreeError | 
 
 @dataclass
 class _Calls:
+    """Those under one key of one limit."""
+
     held: int = 0
     waiting: dict[asyncio.Future[None], float] = field(default_factory=dict)  # Each with when it began.
-    stored: tuple[str, int] | None = ("", 0)  # The lease and count in the store, if nothing waits there.
+    has_changed: bool = False  # Since it was last settled with the store.
+    settled_under: str = ""  # The lease.
+    settled_at: float = 0
     timer: Timer | None = None
 
 
@@ -38,20 +43,22 @@ class SharedLimits:
 
     def __init__(self, tables: Mapping[str, LimitTable], store: Store, changed: Bell) -> None:
         self.tables = tables
-        self.queues = LimitQueues(self._ask)
+        self._queues = LimitQueues()
         self.changed = changed  # Other replicas ring it too.
         self._store = store
-        self._calls = {name: _Calls() for name in tables}
+        self._calls: dict[tuple[str, str], _Calls] = {}
         self._draining = False
 
     def start(self, tasks: Tasks) -> None:
         if self.tables:
             tasks.repeat(self._settle_all, self.changed, every=POLL_SECONDS)
+            tasks.repeat(lambda: self._store.call(limits.forget_paces, self._store.db), Bell(), TIDY_SECONDS)
 
     async def drain(self) -> None:
         """Lets no more calls in, and returns when none holds a limit."""
         self._draining = True
-        self.changed.ring()
+        for calls in self._calls.values():
+            self._note_change(calls)
         while any(calls.held for calls in self._calls.values()):
             await self.changed.wait()
 
@@ -62,48 +69,71 @@ class SharedLimits:
         return min(table.concurrency or MAX_AHEAD, paced, MAX_AHEAD)
 
     @contextmanager
-    def turn(self, name: str, since: float) -> Iterator[asyncio.Future[None]]:
+    def turn(self, name: str, key: str, since: float) -> Iterator[asyncio.Future[None]]:
         """The limit is held from when the future is done to the end of the block."""
-        calls, turn = self._calls[name], asyncio.get_running_loop().create_future()
+        calls = self._calls.setdefault((name, key), _Calls())
+        turn = asyncio.get_running_loop().create_future()
         calls.waiting[turn] = min(since, self._store.clock.now() / 1e6)
-        self.changed.ring()
+        self._note_change(calls)
         try:
             yield turn
         finally:
             if calls.waiting.pop(turn, None) is None:
                 calls.held -= 1
-            self.changed.ring()
+            self._note_change(calls)
+
+    def hold(
+        self, name: str, key: str, wanted: Callable[[], bool], tenant: str
+    ) -> AbstractAsyncContextManager[Start | None]:
+        """For a call in this process."""
+        return self._queues.hold((name, key), partial(self._ask, name, key), wanted, tenant)
 
     @asynccontextmanager
-    async def _ask(self, name: str, since: float) -> AsyncIterator[int]:
-        with self.turn(name, since) as turn:
+    async def _ask(self, name: str, key: str, since: float) -> AsyncIterator[int]:
+        with self.turn(name, key, since) as turn:
             await asyncio.shield(turn)
             yield self.ask_ahead(name)
 
-    async def _settle_all(self) -> None:
-        for name, calls in self._calls.items():
-            if calls.waiting or calls.stored != (self._store.lease.id if calls.held else "", calls.held):
-                await self._settle(name, calls)
+    def _note_change(self, calls: _Calls) -> None:
+        calls.has_changed = True
+        self.changed.ring()
 
-    async def _settle(self, name: str, calls: _Calls) -> None:
+    async def _settle_all(self) -> None:
+        for (name, key), calls in list(self._calls.items()):
+            if self._needs_settling(self.tables[name], calls):
+                await self._settle(name, key, calls)
+            if not (calls.held or calls.waiting or calls.has_changed):
+                del self._calls[name, key]
+
+    def _needs_settling(self, table: LimitTable, calls: _Calls) -> bool:
+        """So that a round costs little for the many keys that cannot move."""
+        if calls.has_changed or calls.settled_under != self._store.lease.id:
+            return True
+        if not calls.waiting or calls.held >= (table.concurrency or math.inf):
+            return False
+        return not calls.timer or self._store.clock.monotonic() > calls.settled_at + POLL_SECONDS
+
+    async def _settle(self, name: str, key: str, calls: _Calls) -> None:
         store, table, replica = self._store, self.tables[name], self._store.lease.id
-        share, calls.stored = limits.Share(calls.held, [calls.waiting[t] for t in self._next(calls)]), None
+        share = limits.Share(calls.held, [calls.waiting[turn] for turn in self._next(calls)])
+        calls.has_changed, calls.settled_under = False, ""
         grant = await store.call(
-            limits.settle, store.db, replica, name, share, table.concurrency, table.per_second
+            limits.settle, store.db, replica, f"{name}/{key}", share, table.concurrency, table.per_second
         )
         if replica != store.lease.id or not store.lease.live:
+            calls.has_changed = True
             return
+        calls.settled_under, calls.settled_at = replica, store.clock.monotonic()
         for turn in self._next(calls)[: grant.calls]:
             del calls.waiting[turn]
             calls.held += 1
             turn.set_result(None)
-        if grant.calls == len(share.waiting):
-            held = share.held + grant.calls
-            calls.stored = (replica if held else "", held)
         if calls.timer:
             calls.timer.cancel()
+            calls.timer = None
         if calls.waiting and grant.next_in:
-            calls.timer = asyncio.get_running_loop().call_later(grant.next_in + 0.001, self.changed.ring)
+            loop = asyncio.get_running_loop()
+            calls.timer = loop.call_later(grant.next_in + 0.001, self._note_change, calls)
 
     def _next(self, calls: _Calls) -> list[asyncio.Future[None]]:
         return [] if self._draining else sorted(calls.waiting, key=calls.waiting.__getitem__)

@@ -166,9 +166,23 @@ class McpTable(Table):
         return self
 
 
+WebhookEvents = list[Literal["question.asked", "run.ended"]]
+
+
+class TenantWebhookTable(Table):
+    url: HttpUrl
+    """Where to post the tenant's events, in place of the server's own address."""
+    secret_env: str = Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    """The environment variable that holds its secret."""
+    events: WebhookEvents = ["question.asked"]
+    """What to post."""
+
+
 class WebhookTable(Table):
     url: HttpUrl | None = None
-    """Where to post each new question. Unset turns the webhook off."""
+    """Where to post events, for tenants that have no webhook of their own. Unset posts none."""
+    events: WebhookEvents = ["question.asked"]
+    """What to post: `question.asked`, `run.ended` or both."""
     timeout_seconds: float = Field(default=15, gt=0, le=3600)
     """How long one attempt may take."""
     retry_seconds: float = Field(default=5, ge=0.05, le=86_400)
@@ -207,3 +221,5 @@ class TenantTable(Table):
     """What it may spend in a UTC day, on all replicas together."""
     retention_days: float | None = Field(default=None, gt=0, le=36_500)
     """How long its finished trees are kept. Unset takes the server's `retention_days`."""
+    webhook: TenantWebhookTable | None = None
+    """Its own [webhook](../guides/talking.md#for-each-tenant): `url`, `secret_env` and `events`."""

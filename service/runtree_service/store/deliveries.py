@@ -1,52 +1,68 @@
-"""The questions that the webhook has yet to deliver. All replicas work on this one queue."""
+"""The events that the webhook has yet to deliver. All replicas work on this one queue."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from runtree.agents.talk import mismatch_question
-from runtree.v1.event_pb2 import RunEvent, Spawned
+from runtree.runs import ENDS
+from runtree.v1.event_pb2 import RUNNER_JOB, RunEvent, Spawned
 from runtree_service.store.log import PROJECTION_POSITIONS, Log
 from runtree_service.store.mapper import parse
 
-NAME = "webhook"
-ASKING = "'run.question_asked', 'run.parked'"
+
+class Kind(NamedTuple):
+    """What the webhook can tell of. Each has its own position in the log."""
+
+    name: str
+    tracked_as: str
+    topics: tuple[str, ...]
+
+
+ASKED = Kind("question.asked", "webhook", ("run.question_asked", "run.parked"))
+ENDED = Kind("run.ended", "webhook_ended", tuple(f"run.{kind}" for kind in sorted(ENDS)))
 
 
 class Delivery(NamedTuple):
-    """One attempt to tell of a question."""
+    """One attempt to tell of an event."""
 
     attempt: int
-    asked: RunEvent
+    kind: Kind
+    event: RunEvent
     root: Spawned
 
 
 class Deliveries:
-    """A question is known here by its position in the log."""
+    """An event is known here by its position in the log."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
         self._db = log.db
 
-    def position(self) -> int | None:
-        """How far into the log questions have been queued. None if there has never been a webhook."""
-        rows = self._db.query("SELECT notification_id FROM tracking WHERE application_name = ?", NAME)
-        return int(rows[0]["notification_id"]) if rows else None
+    def position(self, kind: Kind) -> int | None:
+        """How far into the log its events have been queued. None if no webhook has ever wanted them."""
+        sql = "SELECT notification_id FROM tracking WHERE application_name = ?"
+        return next((int(row["notification_id"]) for row in self._db.query(sql, kind.tracked_as)), None)
 
-    def begin(self, position: int) -> None:
-        self._db.query("INSERT INTO tracking VALUES (?, ?) ON CONFLICT DO NOTHING", NAME, position)
+    def begin(self, kind: Kind, position: int) -> None:
+        self._db.query("INSERT INTO tracking VALUES (?, ?) ON CONFLICT DO NOTHING", kind.tracked_as, position)
 
-    def collect(self, start: int, head: int) -> int:
-        """Queues one batch of the log's questions, unless another replica just did. Returns its end."""
+    def collect(self, kind: Kind, start: int, head: int, wants: Callable[[str], object]) -> int:
+        """Queues one batch, for the tenants that want it, unless another replica did. Returns its end."""
         stop, at = min(head, start + PROJECTION_POSITIONS), self._db.position
-        found = f"SELECT {at} AS position, originator_id FROM events WHERE {at} > ? AND {at} <= ?"
-        asked = self._db.query(f"{found} AND topic IN ({ASKING})", start, stop)
-        root_of = functools.cache(self._root)
-        rows = [
-            (row["position"], root.tenant, 0, 0) for row in asked if (root := root_of(row["originator_id"]))
-        ]
+        columns = f"{at} AS position, originator_id, substr(state, 1, 64) AS beginning"
+        sql = f"SELECT {columns} FROM events WHERE {at} > ? AND {at} <= ? AND topic = ANY(?)"
+        root_of, rows = functools.cache(self._root), []
+        for row in self._db.query(sql, start, stop, list(kind.topics)):
+            # An event begins with its run's id, so children's ends need not be read.
+            of_root = RunEvent(run_id=row["originator_id"]).SerializeToString()
+            if kind is ENDED and not bytes(row["beginning"]).startswith(of_root):
+                continue
+            if (root := root_of(row["originator_id"])) and root.runner != RUNNER_JOB and wants(root.tenant):
+                rows.append((row["position"], root.tenant, 0, 0))
         move = "UPDATE tracking SET notification_id = ? WHERE application_name = ? AND notification_id = ?"
-        with self._db.transaction(NAME) as tx:
-            if tx.query(f"{move} RETURNING 1", stop, NAME, start):
+        with self._db.transaction(kind.tracked_as) as tx:
+            if tx.query(f"{move} RETURNING 1", stop, kind.tracked_as, start):
                 tx.insert("deliveries", "position, tenant, attempts, due_at", rows, "ON CONFLICT DO NOTHING")
         return stop
 
@@ -69,11 +85,13 @@ class Deliveries:
             for note in self._log.recorder.select_notifications(position, 1, position):
                 if root := self._root(str(note.originator_id)):
                     event = parse(RunEvent, note.state)
+                    if event.WhichOneof("kind") in ENDS:
+                        return Delivery(row["attempts"], ENDED, event, root)
                     if event.parked.question_id:
                         event.question_asked.CopyFrom(mismatch_question(event, root.user))
                     # A run that format 2 parked has no question, and one that a fork reuses has its answer.
                     if event.HasField("question_asked") and not event.reused:
-                        return Delivery(row["attempts"], event, root)
+                        return Delivery(row["attempts"], ASKED, event, root)
             self.remove(position)
         return None
 

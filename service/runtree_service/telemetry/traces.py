@@ -1,7 +1,7 @@
-"""Exports each tree's trace once, when the tree has ended.
+"""Exports each span once the event that ends it is committed.
 
-Spans sent as they end would need a durable record of what the collector has: without one, a crash
-either loses those in the buffer or repeats them. This way a tree that is resumed has sent nothing.
+Only a tree's owner hears of a commit, and only once, so a replay or a move repeats no span. The price is that
+a replica which is killed loses those that it had yet to send.
 """
 
 import asyncio
@@ -9,7 +9,10 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -20,11 +23,9 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from runtree.v1.event_pb2 import RUNNER_MODEL, RunEvent
-from runtree_service.domain.tree.tree import Tree
+from runtree.v1.event_pb2 import RunEvent
 from runtree_service.engine.owning.live import Listener, LiveTree
-from runtree_service.store.log import Log
-from runtree_service.telemetry import spans
+from runtree_service.telemetry.spans import Span, TreeSpans, derive_id
 
 log = logging.getLogger("runtree.telemetry")
 
@@ -33,39 +34,55 @@ SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 BATCH_SPANS = 512
 GATHER_SECONDS = 0.2
 FLUSH_SECONDS = 5
-MAX_WAITING_TREES = 10_000
+MAX_WAITING_SPANS = 200_000
+
+
+class Trace(NamedTuple):
+    """A tree's."""
+
+    id: int
+    caller: SpanContext | None
+    is_sampled: bool
 
 
 class Traces(Listener):
-    """It queues trees, not spans: the SDK's batch processor would drop part of a large tree's burst."""
+    """It has a queue of its own: the SDK's batch processor would drop part of a large tree's burst."""
 
-    def __init__(self, event_log: Log) -> None:
+    def __init__(self) -> None:
         provider = TracerProvider(shutdown_on_exit=False)  # Only to read the OTEL_* variables.
         self._sampler, self._resource = provider.sampler, provider.resource
         if str(self._resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
             self._resource = self._resource.merge(Resource({SERVICE_NAME: "runtree"}))
         self._exporter = OTLPSpanExporter()
-        self._log = event_log
-        self._waiting: deque[Tree] = deque()
+        self._trace = lru_cache(maxsize=4096)(self._find_trace)
+        self._trees: WeakKeyDictionary[LiveTree, TreeSpans] = WeakKeyDictionary()
+        self._waiting: deque[tuple[Trace, Span]] = deque()
         self._dropping = False
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="traces", daemon=True)
         self._thread.start()
 
+    def traceparent(self, caller: str, tree_id: str, span_key: str) -> str:
+        trace = self._trace(caller, tree_id)
+        return f"00-{trace.id:032x}-{derive_id(span_key):016x}-{trace.is_sampled:02x}"
+
+    def adopted(self, live: LiveTree, crashed: bool) -> None:
+        self._trees.setdefault(live, TreeSpans()).resume(live.tree)
+
     def committed(self, live: LiveTree, events: Sequence[RunEvent]) -> None:
         tree = live.tree
-        if tree.live or events[-1].sequence < tree.version:  # Its end is not yet committed.
-            return
-        if len(self._waiting) < MAX_WAITING_TREES:
-            self._waiting.append(tree)
-        else:
-            self._dropping = True
+        if (trace := self._trace(tree.root.terms.traceparent, tree.id)).is_sampled:
+            ended = self._trees.setdefault(live, TreeSpans()).ended_by(tree, events)
+            if len(self._waiting) < MAX_WAITING_SPANS:
+                self._waiting += [(trace, span) for span in ended]
+            else:
+                self._dropping = True
 
     async def stop(self) -> None:
         self._stopping.set()
         await asyncio.to_thread(self._thread.join, FLUSH_SECONDS)
         if self._thread.is_alive():
-            log.warning("the collector is too slow: some traces were not exported")
+            log.warning("the collector is too slow: some spans were not exported")
         self._waiting.clear()
         self._exporter.shutdown()  # type: ignore[no-untyped-call]
 
@@ -83,37 +100,15 @@ class Traces(Listener):
                 log.exception("cannot export spans")
             if self._dropping:
                 self._dropping = False
-                log.warning("the collector is too slow: dropping traces")
+                log.warning("the collector is too slow: dropping spans")
 
     def _take(self) -> Iterator[ReadableSpan]:
         while self._waiting:
-            tree = self._waiting.popleft()
-            try:
-                yield from self._trace(tree)
-            except Exception:
-                log.exception("cannot make the trace", extra={"run_id": tree.id})
-
-    def _trace(self, tree: Tree) -> Iterator[ReadableSpan]:
-        terms = tree.runs[tree.id].terms
-        # A header that is not valid gives an empty context, and so a new trace.
-        context = TraceContextTextMapPropagator().extract({"traceparent": terms.traceparent}, Context())
-        caller = get_current_span(context).get_span_context()
-        trace_id = caller.trace_id or spans.derive_id(tree.id, 16)
-        sampling = self._sampler.should_sample(context, trace_id, "invoke_agent")
-        if sampling.decision is not Decision.RECORD_AND_SAMPLE:
-            return
-
-        def context_of(key: str) -> SpanContext:
-            return SpanContext(trace_id, spans.derive_id(key, 8), is_remote=False, trace_flags=SAMPLED)
-
-        has_models = any(run.terms.runner == RUNNER_MODEL for run in tree.runs.values())
-        events = [entry.message for entry in self._log.read(tree.id, gt=tree.forgotten)] if has_models else []
-        above = caller if caller.is_valid else None
-        for span in spans.of_tree(tree, events):
+            trace, span = self._waiting.popleft()
             yield ReadableSpan(
                 span.name,
-                context_of(span.key),
-                context_of(span.parent_key) if span.parent_key else above,
+                _context(trace, span.id),
+                _context(trace, span.parent_id) if span.parent_id else trace.caller,
                 self._resource,
                 span.attributes | {"error.type": span.error} if span.error else span.attributes,
                 kind=SpanKind.CLIENT if span.remote else SpanKind.INTERNAL,
@@ -122,3 +117,15 @@ class Traces(Listener):
                 end_time=span.end * 1000,
                 instrumentation_scope=SCOPE,
             )
+
+    def _find_trace(self, traceparent: str, tree_id: str) -> Trace:
+        # A header that is not valid gives an empty context, and so a new trace.
+        context = TraceContextTextMapPropagator().extract({"traceparent": traceparent}, Context())
+        caller = get_current_span(context).get_span_context()
+        trace_id = caller.trace_id or derive_id(tree_id, 16)
+        decision = self._sampler.should_sample(context, trace_id, "invoke_agent").decision
+        return Trace(trace_id, caller if caller.is_valid else None, decision is Decision.RECORD_AND_SAMPLE)
+
+
+def _context(trace: Trace, span_id: int) -> SpanContext:
+    return SpanContext(trace.id, span_id, is_remote=False, trace_flags=SAMPLED)

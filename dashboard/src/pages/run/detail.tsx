@@ -58,7 +58,7 @@ export function Detail({
       {run.queued && !end && (
         <Section title="Waiting">
           <p class="text">It has not begun, as {run.queued.reason}</p>
-          <a href={href("runs", run.queued.runId)}>That turn</a>
+          {run.queued.runId && <a href={href("runs", run.queued.runId)}>That turn</a>}
         </Section>
       )}
       <Spent run={run} />

@@ -27,6 +27,8 @@ export interface AgentOptions {
   /** A JSON Schema that the server checks `params` against. By default, that of `input`. */
   inputSchema?: object;
   spawnPolicy?: SpawnPolicy;
+  /** The name of a `[limits.NAME]` table in the server's settings, which then queues its runs. */
+  limit?: string;
 }
 
 /** It is spawned with an `In`, and its result's value is an `Out`. */
@@ -61,14 +63,14 @@ export function agent<Out>(
   run: Code<string, Out>,
 ): Agent<string, Json<Out>>;
 export function agent(options: AgentOptions & Pick<Agent, "input" | "output">, run: Agent["run"]): Agent {
-  checkNames(options, "name description input output inputSchema spawnPolicy");
+  checkNames(options, "name description input output inputSchema spawnPolicy limit");
   if (typeof run !== "function") throw new TypeError("agent() needs a function: async (ctx, prompt) => ...");
   const defined = { ...options, run };
   describe(defined); // So that a mistake shows where the agent is defined.
   return defined;
 }
 
-export function describe({ name, description, input, inputSchema, spawnPolicy = {} }: Agent): WorkerAgent {
+export function describe({ name, description, input, inputSchema, spawnPolicy = {}, limit = "" }: Agent): WorkerAgent {
   checkNames(
     spawnPolicy,
     "forbidNesting requireTools minPromptChars defaultWallSeconds maxWallSeconds maxChildren " +
@@ -78,6 +80,7 @@ export function describe({ name, description, input, inputSchema, spawnPolicy = 
   return create(WorkerAgentSchema, {
     name: checkText(name, "name"),
     description,
+    limit: checkText(limit, "limit"),
     inputSchemaPayload: objectPayload(toJsonSchema(inputSchema ?? input ?? {}) ?? {}, "inputSchema"),
     spawnPolicy: { ...spawnPolicy, holdAboveCostMicros },
   });

@@ -104,7 +104,7 @@ export class WorkerHost implements Host {
       try {
         const hold = limit ? await this.#hold(limit, signal) : undefined;
         [held, refused] = hold instanceof RuntreeError ? [undefined, hold] : [hold, undefined];
-        const again = (until: AbortSignal) => this.line.limits.hold(limit, () => true, until);
+        const again = (until: AbortSignal) => this.line.limits.hold(limit, this.#journal!.assignment, () => true, until);
         if (held) permit.limit = { held, take: (until) => this.line.waiting(this, () => again(until)) };
         await permit.hold(signal);
         endWait?.();
@@ -178,7 +178,7 @@ export class WorkerHost implements Host {
   #hold(limit: string, signal: AbortSignal): Promise<Hold | RuntreeError> {
     return this.line.waiting(this, async () => {
       try {
-        return await this.line.limits.hold(limit, () => !this.#onDrained, signal);
+        return await this.line.limits.hold(limit, this.#journal!.assignment, () => !this.#onDrained, signal);
       } catch (error) {
         if (error instanceof RuntreeError && !signal.aborted) return error;
         throw error;

@@ -14,6 +14,7 @@ import type { Journal } from "./replay/journal.js";
 import type { Callers } from "./replay/unwinding.js";
 import { load, type Schema } from "./schemas.js";
 import { scope } from "./scope.js";
+import { inSpan } from "./tracing.js";
 import { type Permit, unlessAborted } from "./waits.js";
 
 const [FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS] = [0.5, 30];
@@ -74,7 +75,20 @@ export class StepCall implements Step {
     this.readsItsKey = work.length > 0 && /\bkey\b/.test(String(work));
   }
 
-  async attempt(call: Call, permit: Permit, refusal?: Error): Promise<Action> {
+  attempt(call: Call, permit: Permit, refusal?: Error): Promise<Action> {
+    const work = () => this.#attempt(call, permit, refusal);
+    return this.journal.assignment.traceparent ? this.#traced(call, work) : work();
+  }
+
+  async #traced(call: Call, work: () => Promise<Action>): Promise<Action> {
+    const began = performance.now();
+    const attempted = await inSpan(this.journal.assignment.traceparent, call.number, work);
+    if (attempted.kind.case === "step")
+      attempted.kind.value.elapsed = duration((performance.now() - began) / 1000, "elapsed");
+    return attempted;
+  }
+
+  async #attempt(call: Call, permit: Permit, refusal?: Error): Promise<Action> {
     let value: unknown;
     if (refusal) return this.#finished(exceptions.record(refusal));
     try {

@@ -18,6 +18,7 @@ from runtree.errors import RuntreeError, Unavailable
 from runtree.errors.masking import masked
 from runtree.errors.secrets import known_secrets
 from runtree.replay import exceptions, files
+from runtree.tasks.tracing import in_span
 from runtree.v1.event_pb2 import ToolCall, ToolFinished
 from runtree.v1.file_pb2 import File
 from runtree.values import from_payload, to_payload
@@ -31,6 +32,7 @@ from runtree_service.agents.model.people import ASK_USER, People
 from runtree_service.agents.model.replies import ReplyLimits, ToolResult, cut
 from runtree_service.agents.tools.output import InSandbox, Output
 from runtree_service.agents.tools.tool import OutcomeUnknown, Tool, ToolError
+from runtree_service.domain import tracing
 from runtree_service.domain.calls import retries, state
 from runtree_service.domain.calls.calls import Calls
 from runtree_service.domain.forks import messages, originals, turns
@@ -204,7 +206,8 @@ class Toolbox:
     async def _call(self, tool: Tool, call: ToolCall, arguments: dict[str, Any], permit: Permit) -> Output:
         """It can read its user's files, and those that it returns are stored."""
         shelf = self._execution.files
-        with files.tray_for(shelf, lambda: None) as tray:
+        traceparent = tracing.of_tool(self._execution.run, call.id, self._execution.rules)
+        with files.tray_for(shelf, lambda: None) as tray, in_span(traceparent):
             output = await tool.call(deepcopy(arguments), self._context(call, permit))
         for file in tray.files.values():
             if file.is_local:

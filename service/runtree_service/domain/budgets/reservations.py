@@ -22,6 +22,7 @@ class Reservation(NamedTuple):
     usage: Usage
     model: str
     step: int
+    since: int = 0
 
 
 @dataclass(slots=True)
@@ -124,14 +125,15 @@ def _ended(tree: Tree, run: Run, event: RunEvent) -> None:
 
 def _reserved(tree: Tree, run: Run, event: RunEvent) -> None:
     made = event.reserved
-    run[Reserved].own[made.id] = Reservation(made.usage, made.model, event.call)
+    run[Reserved].own[made.id] = Reservation(made.usage, made.model, event.call, tree.now)
     _add(run, made.usage, 1)
 
 
 def _model_requested(tree: Tree, run: Run, event: RunEvent) -> None:
     _ended(tree, run, event)
-    run[Reserved].own[""] = Reservation(event.model_requested.reserved, event.model_requested.model, 0)
-    _add(run, event.model_requested.reserved, 1)
+    made = event.model_requested
+    run[Reserved].own[""] = Reservation(made.reserved, made.model, 0, tree.now)
+    _add(run, made.reserved, 1)
 
 
 APPLY: dict[str, Apply] = {

@@ -7,7 +7,7 @@ from runtree.runs import ENDS
 from runtree.v1 import event_pb2 as ev
 from runtree.v1.run_pb2 import SPAWN_MODE_INLINE
 from runtree.v1.talk_pb2 import QUESTION_KIND_FAN_OUT, VERDICT_APPROVED
-from runtree_service.domain.children import turns
+from runtree_service.domain.children import limits, turns
 from runtree_service.domain.questions import questions
 from runtree_service.domain.questions.questions import Questions
 from runtree_service.domain.tree.run import Run
@@ -53,7 +53,7 @@ def begin(tree: Tree, parent: Run | None, terms: ev.Spawned) -> Run:
     terms.key_prefix = terms.key_prefix or tree.id
     run = tree.record_spawned(parent, terms)
     if not terms.held:
-        _start(tree, run)
+        _start_or_queue(tree, run)
     return run
 
 
@@ -82,11 +82,25 @@ def admit_queued(tree: Tree, run: Run) -> None:
 def admit(tree: Tree, run: Run, admitted: ev.Admitted) -> None:
     if run.clock_started_at is None and not run.ended:
         tree.record(run, admitted=admitted)
+        _start_or_queue(tree, run)
+
+
+def dequeue(tree: Tree, run: Run) -> None:
+    """The run has been given a place under its agent's limit."""
+    if run.queued_sequence and not run.done:
+        tree.record(run, dequeued=ev.Dequeued())
         _start(tree, run)
 
 
 def _is_full(run: Run) -> bool:
     return len(run[Family].active) >= run.terms.spawn_policy.max_children
+
+
+def _start_or_queue(tree: Tree, run: Run) -> None:
+    if run.terms.limit:
+        limits.enqueue(tree, run)
+    else:
+        _start(tree, run)
 
 
 def _start(tree: Tree, run: Run) -> None:

@@ -73,7 +73,8 @@ def awaits_other_tree(tree: Tree) -> bool:
 
 def queue_reason(run: Run) -> str:
     queued = run[Turn].queued if Turn in run.slices else None
-    return queued.reason if queued and run.clock_started_at is None and not run.ended else ""
+    is_queued = run.queued_sequence or (run.clock_started_at is None and not run.ended)
+    return queued.reason if queued and is_queued else ""
 
 
 def _spawned(tree: Tree, run: Run, event: RunEvent) -> None:

@@ -34,7 +34,7 @@ class Claim:
 
 
 def needs_worker(run: Run) -> bool:
-    return run.terms.runner == ev.RUNNER_WORKER and run.needs_host
+    return run.terms.runner == ev.RUNNER_WORKER and run.needs_host and not run.queued_sequence
 
 
 def is_held(run: Run) -> bool:
@@ -115,6 +115,9 @@ def check_agent(agent: WorkerAgent, tenant: str, rules: Rules) -> None:
         raise refusal("INVALID_FIELD", f"the server has its own agent {agent.name!r}", "agents.name")
     if not rules.allows(tenant, agent.name):
         raise refusal("FORBIDDEN", f"{agent.name!r} is not among the tenant's worker_agents", "agents.name")
+    if agent.limit and agent.limit not in rules.shared_limits:
+        message = f"there is no limit {agent.limit[:100]!r}: add it under [limits] in runtree.toml"
+        raise refusal("INVALID_FIELD", message, "agents.limit")
     schemas.check(
         checks.mapping(agent.input_schema_payload, rules.limits.max_schema_bytes, "agents.input_schema"),
         "agents.input_schema",
@@ -130,6 +133,7 @@ def profile(agent: WorkerAgent) -> Profile:
         description=agent.description,
         input_schema=from_payload(agent.input_schema_payload) or None,
         spawn_policy=agent.spawn_policy,
+        limit=agent.limit,
     )
 
 

@@ -54,6 +54,8 @@ def spawn(
             child.previous_run_id = run[turns.Conversations].latest.get(child.spec.conversation, "")
         child.parent_call = batch.call
         is_reused = bool(child.original_run_ids) and runs.may_take_whole(tree, child)
+        if is_reused:  # It will not run, so it needs no place.
+            child.limit = child.limit_key = ""
         child.held = bool(child.previous_run_id) or not (is_reused or family.has_room(run, batch))
         spawned = family.begin(tree, run, child)
         if is_reused and (admitted := turns.admission(tree, spawned)) is not None:

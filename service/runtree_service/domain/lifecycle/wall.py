@@ -95,7 +95,8 @@ def _review(tree: Tree, run: Run, event: ev.RunEvent | None = None) -> None:
     times.working_since = now if is_working else None
 
     wants_worker = not has_host and run.terms.runner == ev.RUNNER_WORKER and run.clock_started_at is not None
-    if (wants_worker or times.held_up == ev.HOLD_UP_NO_HOST) and not (run.done or run.paused or run.parked):
+    is_excused = run.done or run.paused or run.parked or run.queued_sequence
+    if (wants_worker or times.held_up == ev.HOLD_UP_NO_HOST) and not is_excused:
         times.hostless_since = times.hostless_since or now
     else:
         times.hostless_since = None
@@ -140,5 +141,5 @@ APPLY: dict[str, Apply] = {
     **dict.fromkeys(("admitted", "started", "claimed", "paused", "resumed", "parked", "unparked"), _review),
     **dict.fromkeys(("sleeping", "woke", "receiving", "received", "attempt_failed", "attempt_due"), _review),
     **dict.fromkeys(("announced", "awaiting", "polled", "collected", "call_cancelled", "returned"), _review),
-    **dict.fromkeys(("continuing", "continued"), _review),
+    **dict.fromkeys(("continuing", "continued", "queued", "dequeued"), _review),
 }

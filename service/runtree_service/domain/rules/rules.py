@@ -92,6 +92,7 @@ class Profile:
     max_wall_seconds: float = 0
     max_model_calls: int = 0
     stateful: bool = False
+    limit: str = ""  # The shared limit that queues its runs.
     budget: Budget = field(default_factory=Budget)
     spawn_policy: SpawnPolicy = field(default_factory=SpawnPolicy)
 
@@ -132,6 +133,13 @@ class Models(Protocol):
     def facts(self, model: str) -> ModelFacts: ...
 
 
+class Tracing(Protocol):
+    """Names spans before they end, so that code can run inside them."""
+
+    def traceparent(self, caller: str, tree_id: str, span_key: str) -> str:
+        """`caller` is the traceparent that the tree was started with."""
+
+
 @dataclass
 class Rules:
     """What every command is decided under. The engine keeps the caps and the last field current."""
@@ -142,6 +150,8 @@ class Rules:
     tools: frozenset[str] = frozenset()
     spawn_policy: SpawnPolicy = field(default_factory=SpawnPolicy)
     tenants: Mapping[str, Tenant] = field(default_factory=dict)
+    shared_limits: Mapping[str, str] = field(default_factory=dict)  # Each with its `per`, or "".
+    tracing: Tracing | None = None
     worker_agents: Mapping[str, Mapping[str, Profile]] = field(default_factory=dict)  # By tenant.
 
     def tenant(self, name: str) -> Tenant:

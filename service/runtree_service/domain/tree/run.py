@@ -43,6 +43,7 @@ class Run:
     paused: bool = False
     parked: Parked | None = None
     between_workers: bool = False
+    queued_sequence: int = 0  # While it waits for its agent's limit, the event that says so.
     awaits_children: bool = False
     inputs_awaited: int = 0  # Open questions, and waits for a message.
     under_budget: bool = False  # Its own, or an ancestor's.

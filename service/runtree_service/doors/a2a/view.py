@@ -89,7 +89,7 @@ class View:
         elif kind == "output_reset" and self._text:
             self._text.clear()
             yield self._chunk(parts.write(""), append=False)
-        elif kind in ("queued", "admitted"):
+        elif kind in ("queued", "dequeued", "admitted"):
             self._queued = event.queued if kind == "queued" else None
             self._queued_at = event.sequence
         elif kind == "spawned":

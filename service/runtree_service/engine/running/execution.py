@@ -17,6 +17,7 @@ from runtree.v1.event_pb2 import HeldUp
 from runtree.v1.payload_pb2 import Blob
 from runtree_service.domain.calls import retries
 from runtree_service.domain.calls.calls import Key
+from runtree_service.domain.children.limits import key_of
 from runtree_service.domain.lifecycle import attempts, lifecycle, wall
 from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.tree.run import Run
@@ -155,7 +156,8 @@ class Execution:
             async with own.take(tenant) if own else nullcontext(), AsyncExitStack() as held:
 
                 async def take(is_wanted: Callable[[], bool] = lambda: True) -> Start | None:
-                    return await held.enter_async_context(self.limits.queues.hold(limit, is_wanted, tenant))
+                    key = key_of(limit, self.run.terms, self.rules)
+                    return await held.enter_async_context(self.limits.hold(limit, key, is_wanted, tenant))
 
                 start = await take(wanted) if limit else unlimited
                 async with self._permits.take(tenant) if start else nullcontext() as permit:

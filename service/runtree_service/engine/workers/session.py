@@ -12,8 +12,9 @@ from runtree.v1.action_pb2 import Action
 from runtree.v1.run_service_pb2 import FinishRunRequest
 from runtree.v1.store_pb2 import Command
 from runtree.v1.worker_service_pb2 import ActRequest, RecordedCall, RunUpdate, ServeAgentsRequest
-from runtree_service.domain import views
+from runtree_service.domain import tracing, views
 from runtree_service.domain.calls.calls import Calls
+from runtree_service.domain.children.limits import keys_of
 from runtree_service.domain.commands import claims
 from runtree_service.domain.commands.claims import Claim
 from runtree_service.domain.lifecycle import attempts
@@ -208,7 +209,8 @@ class Session:
         if before.delivered is None:
             updates = [update(recorded=call) for call in views.recorded_calls(run)]
             updates += [update(original=call) for call in before.originals]
-            updates.append(update())
+            keys, traceparent = keys_of(run.terms, self._rules), tracing.of_steps(run, self._rules)
+            updates.append(update(limit_keys=keys, traceparent=traceparent))
             updates[-1].MergeFrom(views.assignment(run))
         elif claim.resumes != before.resumes:
             updates = [update(resumed=True)]

@@ -63,6 +63,7 @@ END $$;
 CREATE SEQUENCE hint_inbox;
 CREATE SEQUENCE hint_limits;
 CREATE SEQUENCE hint_log;
+CREATE SEQUENCE hint_queues;
 CREATE SEQUENCE hint_ready;
 CREATE SEQUENCE hint_reply;
 CREATE SEQUENCE hint_trees;

@@ -74,3 +74,17 @@ CREATE TABLE secrets (
     updated_at double precision NOT NULL,
     PRIMARY KEY (tenant, owner, name)
 );
+
+-- Runs that wait for a place under their agent's limit, or have one. See store/run_queues.py.
+-- The holder is the nearest ancestor that has a place, and the position that of the event `queued`.
+CREATE TABLE run_queues (
+    run_id text COLLATE "C" PRIMARY KEY,
+    tree_id text COLLATE "C" NOT NULL,
+    name text COLLATE "C" NOT NULL,
+    key text COLLATE "C" NOT NULL,
+    holder text COLLATE "C" NOT NULL,
+    position bigint NOT NULL,
+    stage bigint NOT NULL
+);
+CREATE INDEX run_queues_in_order ON run_queues (stage, name, key, position);
+CREATE INDEX run_queues_by_tree ON run_queues (tree_id);
