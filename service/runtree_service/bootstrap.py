@@ -93,6 +93,7 @@ class Insides(NamedTuple):
     store: Store
     owner: Owner
     launcher: Launcher
+    queues: RunQueues
 
 
 class Insider(Listener):
@@ -234,7 +235,7 @@ def _assemble(
     # Owning.
     owner = Owner(trees, resting_count, [*listeners, NewSegments()], store, clock, settings)
     if insider:
-        insider.enter(Insides(store, owner, launcher))
+        insider.enter(Insides(store, owner, launcher, queues))
 
     def only_waits(live: LiveTree) -> bool:
         return launcher.agents_wait(live) and queues.may_rest(live)

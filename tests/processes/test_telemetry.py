@@ -136,8 +136,7 @@ async def test_failures_are_errors_by_reason_alone_and_a_cancel_is_none(traced, 
         specs = [Spec("broken", SECRET), Spec("sleeper", max_wall_seconds=0.05)]
         await run.spawn(specs)
         await run.cancel()
-    await eventually(lambda: any(not span.parent for span in shared_collector.of(run.run_id)))
-    spans = [span for span in shared_collector.of(run.run_id) if "runtree.run.status" in span.attributes]
+    spans = await shared_collector.runs(run.run_id, 3)
     ends = {s.name: (s.attributes["runtree.run.status"], s.attributes.get("error.type")) for s in spans}
     assert ends == {
         "invoke_agent external": ("cancelled", None),
@@ -169,11 +168,11 @@ async def test_the_callers_trace_and_its_sampled_flag_are_followed(traced, share
     unsampled = await start(traced, f"00-{trace}-{parent}-00")
     async with traced.client() as client:
         await client.handle(unsampled).result()
-    (span,) = await shared_collector.trace(await start(traced, f"00-{trace}-{parent}-01"))
+    (span,) = await shared_collector.runs(await start(traced, f"00-{trace}-{parent}-01"))
     assert (span.trace, span.parent) == (trace, parent)
     assert shared_collector.of(unsampled) == []  # Spans go out in the order that they end.
 
-    (span,) = await shared_collector.trace(await start(traced, f"00-{trace}-nonsense-01"))
+    (span,) = await shared_collector.runs(await start(traced, f"00-{trace}-nonsense-01"))
     assert (span.trace == trace, span.parent) == (False, "")
 
 
@@ -181,7 +180,7 @@ async def test_the_python_client_continues_the_current_span(traced, shared_colle
     with TracerProvider().get_tracer("test").start_as_current_span("checkout") as mine:
         async with traced.client() as client:
             result = await client.run("nest", "1")
-    spans, context = await shared_collector.trace(result.run_id, 2), mine.get_span_context()
+    spans, context = await shared_collector.runs(result.run_id, 2), mine.get_span_context()
     assert {span.trace for span in spans} == {f"{context.trace_id:032x}"}
     nested = [("invoke_agent nest", None, [("invoke_agent nest", None, [])])]
     assert outline(spans, f"{context.span_id:016x}") == nested
@@ -193,7 +192,7 @@ async def test_a_large_tree_loses_no_span(traced, shared_collector):
         for _ in range(10):
             await run.spawn([Spec("echo")] * 250, mode="poll", max_concurrency=1)
         await run.cancel()
-    spans = await shared_collector.trace(run.run_id, 2501)
+    spans = await shared_collector.runs(run.run_id, 2501)
     assert len({span.id for span in spans}) == len(spans) == 2501
 
 
@@ -208,7 +207,7 @@ async def test_a_stalled_collector_holds_up_no_run_and_shutdown_flushes(serve, s
     assert collector.of(last.run_id) == []
     collector.answering.set()
     assert server.process.wait(20) == 0
-    assert len(collector.of(last.run_id)) == 1
+    assert [span.name for span in collector.of(last.run_id)] == ["step echo", "invoke_agent echo"]
 
 
 ENDPOINT = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4318"}

@@ -8,7 +8,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 
 import runtree
-from runtree import agent, step, tool
+from runtree import adapters, agent, step, tool
 from tests.support.collector import Collector
 from tests.support.in_process import rests
 from tests.support.provider import Provider, Reply
@@ -123,6 +123,18 @@ async def test_a_tool_runs_in_its_span_and_a_steps_model_call_nests_under_the_st
     chat, ask, _ = collector.of(asked.run_id)
     assert (chat.name, chat.parent, ask.name) == ("chat fake", ask.id, "step ask")
     assert chat.attributes["gen_ai.usage.output_tokens"] == asked.usage.output_tokens > 0
+
+
+async def test_an_adapters_tool_call_is_a_tools_span(collector, sqlite):
+    @agent
+    async def framework(ctx, prompt):
+        return await adapters.tool_call("lookup", {}, own_span, call_id="call_1")
+
+    async with runtree.embed(framework, db=sqlite) as client:
+        result = await client.run("framework")
+    call, _ = collector.spans
+    assert (call.name, call.attributes["gen_ai.tool.call.id"]) == ("execute_tool lookup", "call_1")
+    assert result.structured == [call.trace, call.id]
 
 
 async def test_with_traces_off_a_step_has_no_span_and_is_not_timed(sqlite):

@@ -233,6 +233,31 @@ async def test_parents_whose_children_need_each_others_places_both_finish(new_db
         assert [(await run.result()).status for run in runs] == [Status.COMPLETED] * 2
 
 
+async def test_detached_children_queue_and_a_parent_that_waits_for_them_finishes():
+    @agent(limit="desk")
+    async def boss(ctx, prompt):
+        if prompt:
+            await ctx.poll([await ctx.spawn("boss", mode="detach")])
+
+    async with testing.simulate(boss, limits={"desk": ONE}) as client:
+        run = await client.start("boss", "delegate")
+        assert [kind(event) for event in await all_events(run)].count("dequeued") == 2
+        assert (await run.result()).status == Status.COMPLETED
+
+
+async def test_a_simulation_does_not_take_a_queue_for_a_wait():
+    @agent(limit="desk")
+    async def napper(ctx, prompt):
+        began = ctx.now().timestamp()
+        await ctx.sleep(3600)
+        return began
+
+    async with testing.simulate(napper, limits={"desk": ONE | {"per_second": 5}}) as sim:
+        runs = [await sim.start("napper") for _ in range(3)]
+        times = [(await run.result()).structured for run in runs]
+    assert [round((time - times[0]) / 3600) for time in times] == [0, 1, 2]
+
+
 async def test_an_agent_file_must_name_a_limit_that_exists(tmp_path):
     (tmp_path / "writer.md").write_text("---\nlimit: dsk\n---\nWrite.")
     with pytest.raises(SetupError, match=r"writer.*there is no limit 'dsk'"):

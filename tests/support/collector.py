@@ -49,6 +49,15 @@ class Collector:
         await eventually(lambda: len(self.of(run_id)) >= count)
         return self.of(run_id)
 
+    async def runs(self, run_id, count=1):
+        """The same, with only the runs' own spans."""
+
+        def found():
+            spans = [span for span in self.of(run_id) if "runtree.run.status" in span.attributes]
+            return spans if len(spans) >= count else None
+
+        return await eventually(found)
+
 
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):

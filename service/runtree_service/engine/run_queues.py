@@ -53,7 +53,12 @@ class RunQueues(Listener):
     def start(self, tasks: Tasks, wake: Wake) -> None:
         every = SURVEY_SECONDS if self._tables else SURVEY_SECONDS_WITHOUT_LIMITS
         tasks.repeat(partial(self._round, wake), self._changed, every)
-        tasks.repeat(self._survey, Bell(), every)
+        tasks.repeat(self.survey, Bell(), every)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a queued run may begin although no other run moves."""
+        return bool(self._news or self._writing or self._due or self._timers)
 
     def may_rest(self, live: LiveTree) -> bool:
         """Only its rows would wake it."""
@@ -137,14 +142,15 @@ class RunQueues(Listener):
             live.decide(family.dequeue, run)
         return True
 
-    async def _survey(self) -> None:
-        """Finds what no commit here tells of: places that a crash or new settings have freed."""
+    async def survey(self) -> None:
+        """Finds what no commit here tells of: places that a crash or new settings have freed, and circles."""
         store = self._store
         if held := await store.call(run_queues.survey, store.db):
-            await store.call(run_queues.break_circles, store.db, self._is_full)
+            has_granted = await store.call(run_queues.break_circles, store.db, self._is_full)
             free = {queue for queue, count in held.items() if not self._is_full(queue, count)}
             self._due |= free - self._timers.keys()
-            self._changed.ring()
+            if self._due or has_granted:
+                self._changed.ring()
 
     def _is_full(self, queue: Queue, held: int) -> bool:
         concurrency = self._tables.get(queue.name, ONE_AT_A_TIME).concurrency

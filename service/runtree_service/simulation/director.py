@@ -4,9 +4,10 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import Context
 
-from runtree.errors import from_proto
+from runtree.errors import Unavailable, from_proto
 from runtree.metered.stand_ins import StandIn, stand_in
 from runtree.v1.event_pb2 import RUNNER_WORKER, RunEvent
 from runtree_service.bootstrap import Insider, Insides
@@ -84,6 +85,9 @@ class Director(Insider):
             if loop.time() > since + patience:
                 return False
             still = still + 1 if self._is_at_rest() else 0
+            if still == 1 and self._has_queued_runs():
+                with suppress(Unavailable):  # It has crashed meanwhile.
+                    await self._insides.queues.survey()
             await asyncio.sleep(0 if still else POLL_SECONDS)
         return True
 
@@ -91,7 +95,13 @@ class Director(Insider):
         insides = self._insides
         if insides.store.is_busy or not insides.store.available:
             return False
+        if insides.queues.is_busy and self._has_queued_runs():
+            return False
         return all(map(self._only_waits, insides.owner.trees.values()))
+
+    def _has_queued_runs(self) -> bool:
+        trees = self._insides.owner.trees.values()
+        return any(run.queued_sequence for live in trees for run in live.tree.runs.values())
 
     def _only_waits(self, live: LiveTree) -> bool:
         if steps := self.steps_that_wait[live.tree.id]:

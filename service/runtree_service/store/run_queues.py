@@ -94,14 +94,14 @@ def survey(db: Database) -> dict[Queue, int]:
     return {Queue(row["name"], row["key"]): row["held"] for row in db.query(sql)}
 
 
-def break_circles(db: Database, is_full: Callable[[Queue, int], bool]) -> None:
+def break_circles(db: Database, is_full: Callable[[Queue, int], bool]) -> bool:
     """Lets one more run into each queue whose holders all wait, through descendants, for each other."""
     nested = (
         "SELECT holder, name, key, min(position) AS first FROM run_queues "
         f"WHERE stage = {WAITING} AND holder <> '' GROUP BY holder, name, key ORDER BY first"
     )
     if not db.query(nested):
-        return
+        return False
     with db.transaction("run queues") as tx:
         waits = [(lineage(r["holder"]), Queue(r["name"], r["key"]), r["first"]) for r in tx.query(nested)]
         holders = defaultdict[Queue, set[str]](set)
@@ -119,3 +119,4 @@ def break_circles(db: Database, is_full: Callable[[Queue, int], bool]) -> None:
                 stuck.remove(queue)
                 sql = f"UPDATE run_queues SET stage = {GRANTED} WHERE stage = {WAITING} AND position = ?"
                 tx.query(sql, first)
+    return bool(in_circle)

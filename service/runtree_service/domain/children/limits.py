@@ -5,6 +5,7 @@ from hashlib import sha256
 
 from runtree.runs import ENDS
 from runtree.v1 import event_pb2 as ev
+from runtree.v1.run_pb2 import SPAWN_MODE_DETACH
 from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Apply, Tree
@@ -23,25 +24,27 @@ def keys_of(terms: ev.Spawned, rules: Rules) -> dict[str, str]:
     return {limit: key_of(limit, terms, rules) for limit, per in rules.shared_limits.items() if per}
 
 
-def set_limit(terms: ev.Spawned, limit: str, parent: Run | None, rules: Rules) -> None:
-    """A run shares the place of an ancestor, which would otherwise wait for it while holding it up."""
-    wanted = limit, key_of(limit, terms, rules)
-    if not any((run.terms.limit, run.terms.limit_key) == wanted for run in _holders(parent)):
-        terms.limit, terms.limit_key = wanted
+def shares_place(child: ev.Spawned, parent: Run) -> bool:
+    """With an ancestor that has to outlast it, and would otherwise wait for it while holding it up."""
+    below = child
+    for run in parent.lineage():
+        if below.mode == SPAWN_MODE_DETACH:
+            break
+        if (run.terms.limit, run.terms.limit_key) == (child.limit, child.limit_key):
+            return True
+        below = run.terms
+    return False
 
 
 def holder_above(run: Run) -> str:
     """The nearest ancestor that has a place, if any does."""
-    return next((each.id for each in _holders(run.parent)), "")
+    ancestors = run.parent.lineage() if run.parent else ()
+    return next((each.id for each in ancestors if each.terms.limit and not each.ended), "")
 
 
 def enqueue(tree: Tree, run: Run) -> None:
     limit = run.terms.limit
     tree.record(run, queued=ev.Queued(reason=f"it needs a place under the limit {limit!r}", limit=limit))
-
-
-def _holders(run: Run | None) -> list[Run]:
-    return [each for each in run.lineage() if each.terms.limit and not each.ended] if run else []
 
 
 def _queued(tree: Tree, run: Run, event: ev.RunEvent) -> None:

@@ -7,7 +7,7 @@ from runtree.v1 import event_pb2 as ev
 from runtree.v1.run_pb2 import Budget, RunSpec, SpawnPolicy
 from runtree.values import to_payload
 from runtree_service import schemas
-from runtree_service.domain.children.limits import set_limit
+from runtree_service.domain.children.limits import key_of
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import CLEANUP_SECONDS, SPAWN_TOOLS, Profile, Rules
 from runtree_service.domain.tree.run import Run
@@ -90,7 +90,7 @@ def _freeze(terms: ev.Spawned, parent: Run | None, rules: Rules) -> ev.Spawned:
     if spec.labels:
         checks.labels(spec.labels, "spec.labels")
     if agent.limit:
-        set_limit(terms, agent.limit, parent, rules)
+        terms.limit, terms.limit_key = agent.limit, key_of(agent.limit, terms, rules)
     if agent.approval or (parent and parent.terms.approval_tools):
         terms.approval_tools.extend(
             sorted({*agent.approval, *(parent.terms.approval_tools if parent else ())})

@@ -9,7 +9,7 @@ from runtree.v1 import event_pb2 as ev
 from runtree.v1 import run_pb2 as pb
 from runtree.v1.run_service_pb2 import SpawnChildrenRequest, SpawnChildrenResponse
 from runtree_service import schemas
-from runtree_service.domain.children import family, holds, polling, terms, turns
+from runtree_service.domain.children import family, holds, limits, polling, terms, turns
 from runtree_service.domain.children.estimates import History, estimate
 from runtree_service.domain.children.family import Family
 from runtree_service.domain.forks import runs
@@ -54,7 +54,7 @@ def spawn(
             child.previous_run_id = run[turns.Conversations].latest.get(child.spec.conversation, "")
         child.parent_call = batch.call
         is_reused = bool(child.original_run_ids) and runs.may_take_whole(tree, child)
-        if is_reused:  # It will not run, so it needs no place.
+        if child.limit and (is_reused or limits.shares_place(child, run)):
             child.limit = child.limit_key = ""
         child.held = bool(child.previous_run_id) or not (is_reused or family.has_room(run, batch))
         spawned = family.begin(tree, run, child)
