@@ -236,8 +236,11 @@ async def test_parents_whose_children_need_each_others_places_both_finish(new_db
 async def test_detached_children_queue_and_a_parent_that_waits_for_them_finishes():
     @agent(limit="desk")
     async def boss(ctx, prompt):
-        if prompt:
-            await ctx.poll([await ctx.spawn("boss", mode="detach")])
+        if prompt == "delegate":
+            await ctx.spawn("boss", ctx.run_id, mode="detach")
+            await ctx.receive()
+        else:
+            await ctx.send(prompt, "done")
 
     async with testing.simulate(boss, limits={"desk": ONE}) as client:
         run = await client.start("boss", "delegate")
