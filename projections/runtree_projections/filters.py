@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from runtree.v1.run_pb2 import RunStatus
+from runtree.v1.run_pb2 import Run, RunStatus
 from runtree.v1.run_service_pb2 import RunFilter
 from runtree.v1.usage_pb2 import UsageFilter
+from runtree_projections import search, words
 from runtree_projections.runs import LABELS, RUNS
-from runtree_projections.sql import Sql, unindexed
+from runtree_projections.sql import Database, Sql, unindexed
 from runtree_projections.usage import BY_TREE
 
 
@@ -73,6 +74,31 @@ def passing(tenant: str, which: RunFilter) -> Iterator[Condition]:
         yield Condition(Sql(f"status IN ({', '.join(map(str, wanted))})"), paths)
     if which.has_questions:
         yield Condition(Sql("open_questions > 0"), [Path(Sql("tenant = ? AND open_questions > 0", tenant))])
+    if reason := which.error_reason:
+        test = Sql("error_reason = ? AND error_reason <> ''", reason)
+        yield Condition(test, [Path(Sql("tenant = ? AND ", tenant) + test)])
+    if which.retried:
+        yield Condition(Sql("retried > 0"), [Path(Sql("tenant = ? AND retried > 0", tenant))])
+    elif which.HasField("retried"):
+        yield Condition(Sql("retried = 0"))
+
+
+def passes(run: Run, which: RunFilter) -> bool:
+    """The same conditions, of a summary."""
+    return (
+        (not which.statuses or run.status in which.statuses)
+        and (not which.has_questions or run.open_questions > 0)
+        and which.error_reason in ("", run.error_reason)
+        and (not which.HasField("retried") or which.retried == bool(run.retried_by))
+    )
+
+
+def searching(db: Database, which: RunFilter) -> Iterator[Condition]:
+    """The full-text index finds the rows that may have a phrase. The test, which is exact, is no index's."""
+    for phrase in words.phrases(which.text):
+        table, where = search.candidates(db, phrase)
+        row = f"(SELECT 1 FROM {search.WORDS} WHERE words_of = run_id AND words LIKE ? LIMIT 1) = 1"
+        yield Condition(Sql(row, f"% {phrase} %"), [Path(where, "", table, "words_of")])
 
 
 def _elsewhere(path: Path) -> Condition:

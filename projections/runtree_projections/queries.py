@@ -5,13 +5,14 @@ made here: SQLite has no statistics, and PostgreSQL's know nothing of rare value
 """
 
 from collections.abc import Sequence
+from copy import copy
 from datetime import date
 from typing import Any
 
 from runtree.days import DAY_MICROS
 from runtree.v1.run_pb2 import RUN_STATUS_COMPLETED, Run
 from runtree.v1.run_service_pb2 import ListRunsResponse, RunFilter, WatchRunsResponse
-from runtree_projections import filters, read_models, spawn_times
+from runtree_projections import filters, read_models, search, spawn_times
 from runtree_projections.filters import Condition, Path
 from runtree_projections.runs import RUNS
 from runtree_projections.sql import END, Database, Sql, joined, unindexed
@@ -31,6 +32,7 @@ def page(
     # Read first, so that a watch from here may repeat a change but cannot miss one.
     position = read_models.position(db)
     conditions = [*filters.lasting(tenant, user, which), *filters.passing(tenant, which)]
+    conditions += filters.searching(db, which)
     rows = _newest(db, tenant, conditions, _stretch(db, which, before), size + 1)
     return ListRunsResponse(
         runs=[Run.FromString(row["summary"]) for row in rows[:size]],
@@ -40,21 +42,33 @@ def page(
 
 
 def changes(db: Database, tenant: str, user: str | None, which: RunFilter, after: int) -> WatchRunsResponse:
-    rows, position = _changed(db, list(filters.lasting(tenant, user, which)), after)
+    conditions = [*filters.lasting(tenant, user, which), *filters.searching(db, which)]
+    rows, position = _changed(db, conditions, after, search.position(db) if which.text else END)
+    stretch = range(after + 1, position + 1)
+    if which.text and after:  # A tool call or a message gives a run new words, and leaves its row as it is.
+        have_more = f"run_id IN (SELECT words_of FROM {search.WORDS} WHERE " + _within("at", stretch) + ")"
+        rows += _summaries(db, have_more, [Condition(Sql("position <= ?", after)), *conditions])
     response = WatchRunsResponse(position=position)
     for run in (Run.FromString(row["summary"]) for row in rows):
-        has_status = not which.statuses or run.status in which.statuses
-        if has_status and (run.open_questions or not which.has_questions):
+        if filters.passes(run, which):
             response.runs.append(run)
         else:
             response.removed_run_ids.append(run.run_id)
+    if which.labels and after:
+        (unlabelled := copy(which)).ClearField("labels")
+        others = [*filters.lasting(tenant, user, unlabelled)]
+        for row in _summaries(db, "relabelled > 0 AND " + _within("position", stretch), others):
+            if not which.labels.items() <= (run := Run.FromString(row["summary"])).labels.items():
+                response.removed_run_ids.append(run.run_id)
     return response
 
 
-def all_changes(db: Database, tenants: list[str], after: int) -> tuple[list[tuple[str, Run]], int]:
-    """The next runs that changed, each with its tenant, and the position that they reach."""
+def all_changes(db: Database, tenants: list[str], after: int) -> tuple[list[tuple[str, Run, bool]], int]:
+    """The next runs that changed, with their tenants and whether a label was replaced, and their position."""
     rows, position = _changed(db, [Condition(Sql("tenant = ANY(?)", tenants))], after)
-    return [(row["tenant"], Run.FromString(row["summary"])) for row in rows], position
+    return [
+        (row["tenant"], Run.FromString(row["summary"]), bool(row["relabelled"])) for row in rows
+    ], position
 
 
 def recently_completed(db: Database, tenant: str, agent: str) -> list[Run]:
@@ -90,8 +104,15 @@ def _newest(
     return rows if len(rows) == count or not reach else walk(unordered[0], stretch)
 
 
-def _changed(db: Database, conditions: Sequence[Condition], after: int) -> tuple[list[Any], int]:
-    position = max(read_models.position(db), after)
+def _summaries(db: Database, where: Sql, conditions: Sequence[Condition]) -> list[Any]:
+    tests = unindexed([condition.test for condition in conditions])
+    return (f"SELECT summary FROM {RUNS} WHERE " + where + " AND " + tests).rows(db)
+
+
+def _changed(
+    db: Database, conditions: Sequence[Condition], after: int, until: int = END
+) -> tuple[list[Any], int]:
+    position = max(min(read_models.position(db), until), after)
     tests, paths, few = [condition.test for condition in conditions], list[Path](), False
     if position - after > WATCH_POSITIONS:
         [*paths], few = _rarest(db, [each.paths for each in conditions if each.paths], range(END))
@@ -101,7 +122,7 @@ def _changed(db: Database, conditions: Sequence[Condition], after: int) -> tuple
     else:
         position = min(position, after + WATCH_POSITIONS)
         source = f"FROM {RUNS} WHERE " + _within("position", range(after + 1, position + 1))
-    sql = "SELECT tenant, position, summary " + source + " AND " + unindexed(tests)
+    sql = "SELECT tenant, position, relabelled, summary " + source + " AND " + unindexed(tests)
     rows = (sql + Sql(" ORDER BY position LIMIT ?", CHANGES_PER_MESSAGE)).rows(db)
     if len(rows) == CHANGES_PER_MESSAGE:
         # One event can change a run and its ancestors, so the last position may be incomplete.

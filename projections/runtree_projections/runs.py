@@ -2,6 +2,7 @@
 
 from runtree.days import micros
 from runtree.runs import child_number, lineage
+from runtree.v1.label_pb2 import Labelled
 from runtree.v1.run_pb2 import Run
 from runtree_projections import summaries
 from runtree_projections.batch import Batch
@@ -28,6 +29,9 @@ CREATE TABLE {RUNS} (
     status bigint NOT NULL,
     open_questions bigint NOT NULL,
     position bigint NOT NULL,
+    error_reason text COLLATE "C" NOT NULL,
+    retried bigint NOT NULL,
+    relabelled bigint NOT NULL DEFAULT 0,
     summary bytea NOT NULL
 );
 CREATE INDEX {RUNS}_by_change ON {RUNS} (position);
@@ -41,6 +45,9 @@ CREATE INDEX {RUNS}_by_conversation ON {RUNS} (tenant, conversation, spawn_posit
 CREATE INDEX {RUNS}_by_original ON {RUNS} (tenant, forked_from, spawn_position) WHERE forked_from <> '';
 CREATE INDEX {RUNS}_in_conversations ON {RUNS} (tenant, spawn_position) WHERE length(conversation) > 0;
 CREATE INDEX {RUNS}_with_questions ON {RUNS} (tenant, spawn_position) WHERE open_questions > 0;
+CREATE INDEX {RUNS}_by_error ON {RUNS} (tenant, error_reason, spawn_position) WHERE error_reason <> '';
+CREATE INDEX {RUNS}_retried ON {RUNS} (tenant, spawn_position) WHERE retried > 0;
+CREATE INDEX {RUNS}_relabelled ON {RUNS} (position) WHERE relabelled > 0;
 CREATE TABLE {LABELS} (
     labelled text COLLATE "C" NOT NULL,
     name text COLLATE "C" NOT NULL,
@@ -53,12 +60,14 @@ CREATE INDEX {LABELS}_by_value ON {LABELS} (label_tenant, name, value, label_pos
 """
 _COLUMNS = (
     "run_id, parent_run_id, tenant, user_name, agent, schedule, conversation, spawned_at, spawn_position, "
-    "status, open_questions, position, summary, model, forked_from"
+    "error_reason, retried, status, open_questions, position, summary, model, forked_from"
 )
 _UPDATE = (
     "ON CONFLICT (run_id) DO UPDATE SET status = excluded.status, open_questions = excluded.open_questions, "
+    "error_reason = excluded.error_reason, retried = excluded.retried, "
     "position = excluded.position, summary = excluded.summary"
 )
+_NEW_VALUE = "ON CONFLICT (labelled, name) DO UPDATE SET value = excluded.value"
 
 
 def write(tx: Transaction, batch: Batch) -> None:
@@ -81,16 +90,21 @@ def write(tx: Transaction, batch: Batch) -> None:
         run, (tenant, spawn_position, model) = runs[run_id], origins[run_id]
         fixed = (run_id, run.parent_run_id, tenant, run.user, run.agent, run.schedule, run.conversation)
         spawned = (micros(run.spawn_time), spawn_position)
+        outcome = (_indexable(run.error_reason), int(bool(run.retried_by)))
         changing = (run.status, run.open_questions, at, run.SerializeToString())
-        rows.append((*fixed, *spawned, *changing, model, run.forked_from))
+        rows.append((*fixed, *spawned, *outcome, *changing, model, run.forked_from))
     tx.insert(RUNS, _COLUMNS, rows, _UPDATE)
+    labelled = {e.run_id for kind in ("spawned", "labelled", "continued") for _, e in batch.of_kind[kind]}
     labels = [
-        (run_id, *label, tenant, at)
-        for run_id, (tenant, at, _) in born.items()
+        (run_id, *label, *origins[run_id][:2])
+        for run_id in labelled & runs.keys()
         if (own := runs[run_id].labels)
         for label in own.items()
     ]
-    tx.insert(LABELS, "labelled, name, value, label_tenant, label_position", labels)
+    tx.insert(LABELS, "labelled, name, value, label_tenant, label_position", labels, _NEW_VALUE)
+    # A watch has to hear of these even once they no longer match its labels.
+    if replaced := [e.run_id for _, e in batch.of_kind["labelled"] if _replaces(e.labelled)]:
+        tx.query(f"UPDATE {RUNS} SET relabelled = 1 WHERE run_id = ANY(?)", replaced)
     for _, pruned in batch.pruned_segments:
         sql = f"SELECT run_id FROM {RUNS} WHERE run_id > ? AND run_id < ?"
         below = (row["run_id"] for row in tx.query(sql, pruned.tree_id + ".", pruned.tree_id + "/"))
@@ -101,3 +115,12 @@ def write(tx: Transaction, batch: Batch) -> None:
         for table, column in ((RUNS, "run_id"), (LABELS, "labelled")):
             # A descendant's id goes on with a dot, and a slash sorts right after that.
             tx.query(f"DELETE FROM {table} WHERE {column} >= ? AND {column} < ?", tree_id, tree_id + "/")
+
+
+def _replaces(labelled: Labelled) -> bool:
+    return any(name in labelled.previous for name in labelled.labels)
+
+
+def _indexable(reason: str) -> str:
+    """A caller may have given any text. No filter can name one like these."""
+    return "" if len(reason) > 256 or "\0" in reason else reason

@@ -5,7 +5,7 @@ SQL is written in PostgreSQL's dialect with `?` for parameters, in forms that SQ
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 END = 2**63 - 1  # Beyond every position.
 
@@ -31,6 +31,8 @@ class Transaction(Protocol):
 
 class Database(Protocol):
     """SQLite or PostgreSQL."""
+
+    dialect: ClassVar[str]
 
     def query(self, sql: str, *params: object) -> list[Any]:
         """One statement, committed by itself."""

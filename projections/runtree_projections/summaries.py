@@ -11,7 +11,7 @@ KINDS = ENDS | {
     *("spawned", "started", "paused", "resumed", "returned", "claimed", "released"),
     *("announced", "awaiting", "polled", "collected", "call_cancelled", "usage_reported"),
     *("receiving", "received", "question_asked", "question_closed", "parked", "unparked", "stopping"),
-    *("queued", "dequeued", "admitted", "continuing", "continued"),
+    *("queued", "dequeued", "admitted", "continuing", "continued", "labelled"),
 }
 # These change a run's ancestors too.
 ROLLED_UP = ("usage_reported", "question_asked", "question_closed")
@@ -45,11 +45,16 @@ def fold(runs: MutableMapping[str, Run], event: RunEvent) -> list[str]:
         run.start_time.CopyFrom(event.time)
     elif kind == "continued":
         _carry_over(run, event.continued)
+    elif kind == "labelled":
+        run.labels.update(event.labelled.labels)
     elif kind == "stopping":
         run.stop_reason = event.stopping.end.stop_reason
+        run.error_reason = event.stopping.end.error.reason
     elif kind in ENDS:
         run.end_time.CopyFrom(event.time)
-        run.stop_reason = getattr(event, kind).stop_reason
+        run.stop_reason = (end := getattr(event, kind)).stop_reason
+        if end.HasField("error"):
+            run.error_reason = end.error.reason
         run.reused = event.reused
     elif not changed:
         return []
@@ -65,6 +70,7 @@ def retried(spawned: RunEvent) -> str:
 def _carry_over(run: Run, carried: Continued) -> None:
     """The events that led to these may have been pruned."""
     run.title = title_of(carried.input)
+    run.labels.update(carried.labels)
     run.start_time.CopyFrom(carried.start_time)
     run.usage.CopyFrom(carried.usage)
     run.total_usage.CopyFrom(carried.total_usage)

@@ -1,5 +1,6 @@
 """Writes the sums of usage by day. They outlast the runs, whose tombstones carry their share."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -70,10 +71,14 @@ def write(tx: Transaction, batch: Batch) -> None:
     """Comes after the table of runs."""
     # A tombstone of segments has all that its tree had spent before it, and replaces what was counted.
     summed = {pruned.tree_id: (at, pruned) for at, pruned in batch.pruned_segments}
-    spent = [e for at, e in batch.of_kind["usage_reported"] if at > summed.get(tree_of(e.run_id), (0,))[0]]
+    in_order = heapq.merge(batch.of_kind["usage_reported"], batch.of_kind["labelled"])
+    spent = [e for at, e in in_order if at > summed.get(tree_of(e.run_id), (0,))[0]]
     spenders, by_tree = _spenders(tx, {event.run_id for event in spent}), defaultdict(list)
     for event in spent:
         by_tree[tree_of(event.run_id)].append(event)
+    for event in reversed(spent):  # The table of runs has the labels from after the batch.
+        if event.HasField("labelled"):
+            spenders[event.run_id] = spenders[event.run_id]._replace(labels=event.labelled.previous)
     new = [(tree, *each) for tree, events in by_tree.items() for each in _filed(lines(events, spenders))]
     changes = [change for tree_id in summed for change in _take_back(tx, tree_id)]
     new += [(t, *each) for t, (_, p) in summed.items() for each in _filed([*p.usage, *p.later_usage])]
@@ -101,10 +106,15 @@ def nameless(summed: Iterable[UsageLine]) -> list[UsageLine]:
 
 
 def lines(spent: Iterable[RunEvent], spenders: Mapping[str, Spender]) -> list[UsageLine]:
-    """Sums usage events, as far as they are filed alike."""
+    """Sums usage events, as far as they are filed alike. A label counts from the event that gives it."""
+    given: dict[str, Mapping[str, str]] = {}
     found: dict[tuple[object, ...], UsageLine] = {}
     for event in spent:
         tenant, user, agent, model, labels = spenders[event.run_id]
+        labels = given.get(event.run_id, labels)
+        if not event.HasField("usage_reported"):
+            given[event.run_id] = {**labels, **event.labelled.labels, **event.continued.labels}
+            continue
         day, model = day_of(event.time.ToMicroseconds()), event.model or model
         if (key := (tenant, user, agent, model, day, frozenset(labels.items()))) not in found:
             found[key] = UsageLine(tenant=tenant, user=user, agent=agent, model=model, day=day, labels=labels)
@@ -115,12 +125,12 @@ def lines(spent: Iterable[RunEvent], spenders: Mapping[str, Spender]) -> list[Us
 
 
 def lines_of_tree(events: Sequence[RunEvent]) -> list[UsageLine]:
-    """The same, given the usage events together with the spawns of their runs."""
+    """The same, given those events together with the spawns of their runs."""
     spenders = {}
     for event in (event for event in events if event.HasField("spawned")):
         terms, spec = event.spawned, event.spawned.spec
         spenders[event.run_id] = Spender(terms.tenant, terms.user, spec.agent, spec.model, spec.labels)
-    return lines((event for event in events if event.HasField("usage_reported")), spenders)
+    return lines((event for event in events if not event.HasField("spawned")), spenders)
 
 
 def merged(summed: Iterable[UsageLine]) -> list[UsageLine]:

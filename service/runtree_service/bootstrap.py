@@ -23,6 +23,7 @@ from runtree_service.agents.sandbox.tools import sandbox_tools
 from runtree_service.agents.tools.registry import open_tools
 from runtree_service.api.agents import AgentService
 from runtree_service.api.auth import Authenticator
+from runtree_service.api.bulk import BulkService
 from runtree_service.api.callers import CallerService
 from runtree_service.api.deleting import DeletionService
 from runtree_service.api.diffs import DiffService
@@ -46,8 +47,10 @@ from runtree_service.engine.continuing import NewSegments
 from runtree_service.engine.daily_caps import DailyCaps
 from runtree_service.engine.forks import Forks
 from runtree_service.engine.garbage import GarbageCollector
+from runtree_service.engine.jobs.cancellations import Cancellations
 from runtree_service.engine.jobs.deletions import Deletions
 from runtree_service.engine.jobs.frame import Jobs
+from runtree_service.engine.jobs.retries import Retries
 from runtree_service.engine.limits import SharedLimits
 from runtree_service.engine.owning.idle_trees import IdleTrees
 from runtree_service.engine.owning.live import Listener, LiveTree
@@ -242,11 +245,14 @@ def _assemble(
 
     idle = IdleTrees(owner, store, clock, only_waits, settings.rest_after_seconds)
     replica = Replica(owner, store, rules, agents, idle, parked, dispatcher, hints, log_grew, tasks)
-    starts = Starts(owner, store, readers, Forks(store, readers, projector, rules), rules, clock)
+    forks = Forks(store, readers, projector, rules)
+    starts = Starts(owner, store, readers, forks, rules, clock)
     commands = Commands(
         owner, store, readers, past, caps, rules, replica.wake, replica.hand_over_soon, hints["reply"], tasks
     )
     jobs.kinds |= Deletions(store, commands, projector).kinds()
+    jobs.kinds |= Retries(store, readers, starts, forks, owner, rules).kinds()
+    jobs.kinds |= Cancellations(store, readers, commands).kinds()
     scheduler = Scheduler(starts, commands, readers, store, projector, rules, clock, tasks)
     secret_questions = SecretQuestions(commands, projector, db)
 
@@ -262,6 +268,7 @@ def _assemble(
             DiffService(readers, store, patch),
             file_service,
             DeletionService(JobStarts(starts, readers, store)),
+            BulkService(JobStarts(starts, readers, store), rules),
         ],
         _service(agent_service_pb2): [AgentService(dispatcher, rules)],
         _service(worker_service_pb2): [
@@ -298,6 +305,7 @@ def _assemble(
         await replica.start()
         tasks.repeat(lambda: store.call(clock.follow, store.log.time), Bell(), every=5)
         tasks.supervise(projector.run)
+        tasks.supervise(lambda: projector.search_index.run(projector.moved))
         tasks.supervise(garbage.run)
         tasks.repeat(store.sweep_blobs, Bell(), every=3600)
         tasks.repeat(watches.wake, projector.moved, every=2)

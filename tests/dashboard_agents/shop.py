@@ -115,6 +115,7 @@ async def spender(ctx, prompt):
 @agent
 async def medley(ctx, prompt):
     """Makes most kinds of event that code can, and returns while a child still runs."""
+    ctx.label(stage="first")
     ctx.update_state(stage=1)
     hearing = await ctx.spawn("listener", mode="poll")
     await ctx.send(hearing.run_id, "hello")

@@ -100,7 +100,7 @@ async def test_no_rpc_reveals_or_changes_another_tenants_data(guarded, access):
         **dict.fromkeys(["CancelRun", "PauseRun", "ResumeRun"], (of_run, "NOT_FOUND")),
         **dict.fromkeys(["SendMessage", "ListQuestions", "ForkRun", "GetModelCall"], (of_run, "NOT_FOUND")),
         "GetDiff": (of_run, "NOT_FOUND"),
-        "DeleteRuns": ({"run_ids": [run.run_id]}, "NOT_FOUND"),
+        **dict.fromkeys(["DeleteRuns", "RetryRuns", "CancelRuns"], ({"run_ids": [run.run_id]}, "NOT_FOUND")),
         "AnswerQuestion": ({"question_id": f"{run.run_id}-q1", "approve": True}, "NOT_FOUND"),
         "SpawnChildren": (of_run | {"children": [{"spec": harmless}]}, "NOT_FOUND"),
         "WaitForChildren": ({"poll": of_run}, "NOT_FOUND"),

@@ -12,7 +12,7 @@ from cryptography.fernet import Fernet
 
 import runtree
 from runtree import AccessDenied, Declined, File, Spec, Status, agent, tool
-from runtree_projections import read_models
+from runtree_projections import read_models, search
 from runtree_service.engine import commands
 from runtree_service.engine.jobs import deletions
 from runtree_service.engine.jobs.frame import Job
@@ -115,6 +115,12 @@ def prune(db):
     with closing(open_database(db)) as database:
         pruner = Pruner(Log(database), time.time_ns() // 1000, dry_run=False)
         return pruner.trees(2**62, 0), pruner.segments(2**62)
+
+
+def has_term(db, word):
+    """In any of FTS5's segments, which store only what a term does not share with the one before it."""
+    ending = search.terms(word)[3:].encode()
+    return any(ending in block for (block,) in sql(db, f"SELECT block FROM {search.FTS}_data"))
 
 
 def rebuild(db):
@@ -220,6 +226,9 @@ async def nothing_is_left(db, first, second, elsewhere):
     lengths = [len(await all_events(run)) for run in theirs[:3]]
     spent = (await staff.usage()).total.cost_micros
     assert traces(db, MARK, elsewhere=elsewhere())
+    # The index has the mark as a word, and SQLite's has that word's checksum.
+    assert {run.user async for run in staff.list_runs(text=MARK)} == {USER, "other"}
+    assert db.startswith("postgres") or has_term(db, MARK)
 
     would = (await (await staff.delete_user(USER, dry_run=True)).result()).structured
     result = await (await second.as_user("t", USER).delete_user(USER, idempotency_key=marked("job"))).result()
@@ -228,6 +237,9 @@ async def nothing_is_left(db, first, second, elsewhere):
     assert {counts[name] for counts in (result.structured, would) for name in ("schedules", "secrets")} == {1}
     assert [secret.name for secret in await staff.list_secrets(for_tenant=True)] == ["everybodys"]
     assert traces(db, MARK, elsewhere=elsewhere()) == {}
+    assert db.startswith("postgres") or not has_term(db, MARK)
+    assert [run async for run in staff.list_runs(text=MARK)] == []
+    assert theirs[2].run_id in [run.run_id async for run in staff.list_runs(text="somebody refused")]
     usage = await staff.usage("user")
     assert [row.user for row in usage.rows] == ["", "other"]
     assert usage.total.cost_micros >= spent

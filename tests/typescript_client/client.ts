@@ -27,6 +27,9 @@ await play({
     const filter = { labels: { kind: "doomed" } };
     await assert.rejects(client.deleteRuns({ filter: { ...filter, agent: "" } }), InvalidRequest);
     await assert.rejects(client.deleteRuns({ user: "boss" }), AccessDenied);
+    const retries = await client.retryRuns({ filter: { ...filter, text: "absent", retried: false } });
+    assert.deepEqual((await retries.result()).structured, { trees: 0, already_retried: 0, not_retried: 0 });
+    assert.deepEqual((await (await client.cancelRuns({ filter })).result()).structured, { trees: 0 });
     assert.deepEqual((await (await client.deleteRuns({ filter })).result()).structured, { trees: 1 });
     await assert.rejects(client.handle(runId).get(), NotFound);
   },

@@ -74,6 +74,7 @@ export class Tree {
         const { input, state, usage, totalUsage, budget, startTime } = kind.value;
         const { prompt = "", params, paramsPayload } = input ?? {};
         run.spec = { ...run.spec, prompt, params, paramsPayload };
+        run.spec.labels = { ...run.spec.labels, ...kind.value.labels };
         [run.title, run.state, run.startTime] = [prompt.slice(0, 200), state, ms(startTime)];
         run.budget = budget ?? run.budget;
         if (usage) add(Object.assign(run.usage, noUsage()), usage);
@@ -112,6 +113,9 @@ export class Tree {
         break;
       case "outputReset":
         run.text = "";
+        break;
+      case "labelled":
+        run.spec = { ...run.spec, labels: { ...run.spec.labels, ...kind.value.labels } };
         break;
       case "stateChanged":
         run.state = kind.value;

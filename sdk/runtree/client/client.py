@@ -8,12 +8,13 @@ from datetime import date, timedelta
 from typing import Any, Generic, Literal, Self, Unpack
 
 from runtree.agents.definitions import CodeAgent, In
-from runtree.agents.results import Out, Result, Status, in_order, to_result
+from runtree.agents.results import Out, Result, in_order, to_result
 from runtree.agents.specs import NO_PROMPT, Mode, Options, Spec, When, poll_request, spawn_request
 from runtree.agents.talk import send_request
 from runtree.client.channels import MAX_SPREAD
 from runtree.client.connection import Connection
 from runtree.client.files import FileMethods, reading, upload_local
+from runtree.client.filters import job_filter, run_filter
 from runtree.client.pages import pages
 from runtree.client.schedules import ScheduleMethods
 from runtree.client.secrets import SecretMethods
@@ -111,7 +112,7 @@ class Client(ScheduleMethods, FileMethods, SecretMethods):
 
     async def list_runs(self, /, **filters: Any) -> AsyncGenerator[Run]:
         """Runs, newest first. The filters are the fields of runtree.v1.RunFilter."""
-        request = rpc.ListRunsRequest(filter=_filter(filters))
+        request = rpc.ListRunsRequest(filter=run_filter(filters))
         async for page in pages(self._connection, RunServiceStub, "ListRuns", request):
             for run in page.runs:
                 yield run
@@ -120,7 +121,7 @@ class Client(ScheduleMethods, FileMethods, SecretMethods):
         self, /, *, after_position: int = 0, **filters: Any
     ) -> AsyncGenerator[rpc.WatchRunsResponse]:
         """The runs that match, and then their changes, without end. The filters are those of `list_runs`."""
-        request = rpc.WatchRunsRequest(filter=_filter(filters), after_position=after_position)
+        request = rpc.WatchRunsRequest(filter=run_filter(filters), after_position=after_position)
         async with aclosing(self._connection.stream(RunServiceStub, lambda: ("WatchRuns", request))) as news:
             async for changes in news:
                 request.after_position = changes.position
@@ -130,22 +131,57 @@ class Client(ScheduleMethods, FileMethods, SecretMethods):
         self, /, *run_ids: str, dry_run: bool = False, idempotency_key: str = "", **filters: Any
     ) -> "RunHandle":
         """Starts a job that deletes these trees, or the roots that match the filters of `list_runs`."""
-        for name, value in filters.items():
-            if not value:  # It would select nothing less, so more would go than was meant.
-                raise refusal("INVALID_FIELD", "is empty: leave it out, or give it a value", f"filter.{name}")
-        request = rpc.DeleteRunsRequest(run_ids=run_ids, filter=_filter(filters) if filters else None)
-        return await self._delete(request, dry_run, idempotency_key)
+        request = rpc.DeleteRunsRequest(run_ids=run_ids, filter=job_filter(filters))
+        return await self._start_job("DeleteRuns", request, dry_run, idempotency_key)
+
+    async def retry_runs(
+        self,
+        /,
+        *run_ids: str,
+        dry_run: bool = False,
+        idempotency_key: str = "",
+        max_concurrency: int = 0,
+        budget: Budget | None = None,
+        model: str = "",
+        max_wall_seconds: float | None = None,
+        **filters: Any,
+    ) -> "RunHandle":
+        """Starts a job that retries these trees, or the roots that match the filters of `list_runs`."""
+        request = rpc.RetryRunsRequest(
+            run_ids=run_ids,
+            filter=job_filter(filters),
+            max_concurrency=max_concurrency,
+            budget=budget,
+            model=model,
+            max_wall_seconds=max_wall_seconds,
+        )
+        return await self._start_job("RetryRuns", request, dry_run, idempotency_key)
+
+    async def cancel_runs(
+        self,
+        /,
+        *run_ids: str,
+        dry_run: bool = False,
+        idempotency_key: str = "",
+        include_detached: bool = False,
+        **filters: Any,
+    ) -> "RunHandle":
+        """Starts a job that cancels these roots, or those that match the filters of `list_runs`."""
+        request = rpc.CancelRunsRequest(
+            run_ids=run_ids, filter=job_filter(filters), include_detached=include_detached
+        )
+        return await self._start_job("CancelRuns", request, dry_run, idempotency_key)
 
     async def delete_user(
         self, user: str, *, dry_run: bool = False, idempotency_key: str = ""
     ) -> "RunHandle":
         """Starts a job that deletes all that a user has, and blanks their name wherever else it stands."""
         request = rpc.DeleteRunsRequest(user=check_text(user, "user"))
-        return await self._delete(request, dry_run, idempotency_key)
+        return await self._start_job("DeleteRuns", request, dry_run, idempotency_key)
 
-    async def _delete(self, request: rpc.DeleteRunsRequest, dry_run: bool, key: str) -> "RunHandle":
+    async def _start_job(self, method: str, request: Any, dry_run: bool, key: str) -> "RunHandle":
         request.dry_run, request.idempotency_key = dry_run, key or uuid.uuid4().hex
-        response = await self._connection.call(RunServiceStub, "DeleteRuns", request)
+        response = await self._connection.call(RunServiceStub, method, request)
         return RunHandle(self._connection, response.run_id, response.deduplicated)
 
     async def list_questions(self, run_id: str = "") -> AsyncGenerator[Question]:
@@ -386,12 +422,6 @@ class RunHandle(Generic[Out]):
 def _result(connection: Connection, proto: RunResult, gives: Shape | None = None) -> Result:
     with reading(connection, proto.run_id):
         return to_result(proto, gives)
-
-
-def _filter(fields: dict[str, Any]) -> rpc.RunFilter:
-    if statuses := fields.get("statuses"):
-        fields["statuses"] = [f"RUN_STATUS_{s.upper()}" if s in list(Status) else s for s in statuses]
-    return rpc.RunFilter(**fields)
 
 
 def _start(spec: Spec, ttl: float | None) -> dict[str, Any]:

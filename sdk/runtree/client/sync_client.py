@@ -93,6 +93,8 @@ class SyncClient:
     start = _handing(Client.start)
     list_runs = _iterating(Client.list_runs)
     watch_runs = _iterating(Client.watch_runs)
+    retry_runs = _handing(Client.retry_runs)
+    cancel_runs = _handing(Client.cancel_runs)
     delete_runs = _handing(Client.delete_runs)
     delete_user = _handing(Client.delete_user)
     list_questions = _iterating(Client.list_questions)

@@ -42,7 +42,7 @@ class Exchange(ABC):
         __weakref__ _arrived _asks_again _began_at _doomed _drawn_anew _drifted _ending _held _host _in_turn
         _issued _last_state _late _loop _main _not_due _open _originals _owed _parked _quiet _replaying
         _returning _stop_passed_on _stuck _waits_for_late _when_quiet assignment digester history keys scope
-        _lacks_secret _secret_turn _streams secrets _kept
+        _lacks_secret _secret_turn _streams secrets _kept _last_labels
     """.split()  # noqa: SIM905
 
     def __init__(
@@ -82,6 +82,7 @@ class Exchange(ABC):
         self._asks_again = False
         self._drawn_anew: set[str] = set()  # The labels of draws that replay had no record of.
         self._last_state: Action | None = None
+        self._last_labels: Action | None = None
         self._returning = self._ending = self._stop_passed_on = False
         self._when_quiet: asyncio.Future[None] | None = None
         self.secrets = KnownSecrets()
@@ -104,6 +105,8 @@ class Exchange(ABC):
         """Code that turns out not to match must leave no trace, so replay holds its reports back."""
         if action.HasField("state_payload"):
             self._last_state = Action(state_payload=action.state_payload)
+        elif action.HasField("label"):
+            self._last_labels = Action(label={"labels": action.label.labels})
         if self._replaying:
             self._held.append(action)
         else:

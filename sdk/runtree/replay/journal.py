@@ -180,8 +180,9 @@ class Journal(DiscreetExchange):
         self._release()
         for call in [call for call in self._open.values() if call.receives]:
             self._record_cancel(call)  # So that a message on its way to the code counts as unread.
-        if self._last_state:  # Reports are skipped by their count, which an edit may have changed.
-            self._send(self._last_state)
+        # Reports are skipped by their count, which an edit may have changed.
+        for latest in filter(None, (self._last_state, self._last_labels)):
+            self._send(latest)
         return self._stop(last)
 
     @property

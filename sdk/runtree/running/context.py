@@ -27,6 +27,7 @@ from runtree.running.records import record_of
 from runtree.runs import PATCH
 from runtree.tasks.scope import Attempted, current_step
 from runtree.v1.action_pb2 import Action, Ask, Outcome, Receive, Retry
+from runtree.v1.label_pb2 import Labelled
 from runtree.v1.run_pb2 import Usage
 from runtree.values import check_text, object_payload, with_files
 from runtree.values.files import File
@@ -50,6 +51,7 @@ class Context(Transparent):
         self._loop = journal.scope.loop
         self._thread = threading.get_ident()
         self._reports = 0
+        self._labelled: Labelled | None = None
         self._draws_in_step: dict[int, int] = {}
         self._patches: dict[str, bool] = {}
         self._shapes: dict[str, Shape | None] = {}  # Of each child's value.
@@ -312,6 +314,20 @@ class Context(Transparent):
         self._state = with_files(state.json)
         self._report(Action(state_payload=state))
 
+    def label(self, labels: Mapping[str, str] | None = None, /, **more: str) -> None:
+        """Adds or changes labels of the run. Its later usage and later children have them too."""
+        self._refuse_inside_step()
+        given, before = {**(labels or {}), **more}, self._labelled or Labelled()
+        for name, value in given.items():
+            if not (isinstance(name, str) and isinstance(value, str)):
+                raise TypeError(f"a label's name and value must be text, and those of {name!r:.100} are not")
+            pair = check_text(f"{name}={value}", "labels")
+            if self._journal.secrets:
+                refuse_secrets(self._journal.secrets, pair.encode(), "a label")
+        self._labelled = Labelled(labels={**before.labels, **given}, number=before.number + 1)
+        self.labels = dict(sorted({**self.labels, **given}.items()))
+        self._on_loop(self._journal.report, Action(label=self._labelled))
+
     async def _step(
         self,
         call: Call,
@@ -383,5 +399,5 @@ class Context(Transparent):
     def _refuse_inside_step(self) -> None:
         if current_step.get():
             raise RuntimeError(
-                "a step cannot spawn, poll, sleep, step, talk or set state: replay would skip it"
+                "a step cannot spawn, poll, sleep, step, talk or set state or labels: replay would skip it"
             )

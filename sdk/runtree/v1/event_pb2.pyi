@@ -12,6 +12,7 @@ from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from runtree.v1 import adapter_pb2 as _adapter_pb2
+from runtree.v1 import label_pb2 as _label_pb2
 from runtree.v1 import payload_pb2 as _payload_pb2
 from runtree.v1 import run_pb2 as _run_pb2
 from runtree.v1 import talk_pb2 as _talk_pb2
@@ -168,6 +169,7 @@ class RunEvent(_message.Message):
     DEQUEUED_FIELD_NUMBER: _builtins.int
     CONTINUING_FIELD_NUMBER: _builtins.int
     CONTINUED_FIELD_NUMBER: _builtins.int
+    LABELLED_FIELD_NUMBER: _builtins.int
     REMEMBERED_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run that it happened to."""
@@ -442,6 +444,10 @@ class RunEvent(_message.Message):
         """The run has continued as new. Its calls and reports count from 1 again."""
 
     @_builtins.property
+    def labelled(self) -> _label_pb2.Labelled:
+        """The run's code gave it labels."""
+
+    @_builtins.property
     def remembered(self) -> _adapter_pb2.Remembered:
         """A framework's agent has more to remember in the conversation's next turn."""
 
@@ -522,13 +528,14 @@ class RunEvent(_message.Message):
         dequeued: Global___Dequeued | None = ...,
         continuing: Global___NewInput | None = ...,
         continued: Global___Continued | None = ...,
+        labelled: _label_pb2.Labelled | None = ...,
         remembered: _adapter_pb2.Remembered | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "borrowed", b"borrowed", "call_cancelled", b"call_cancelled", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "dequeued", b"dequeued", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "output_delta", b"output_delta", "output_reset", b"output_reset", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "borrowed", b"borrowed", "call_cancelled", b"call_cancelled", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "dequeued", b"dequeued", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "labelled", b"labelled", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "output_delta", b"output_delta", "output_reset", b"output_reset", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "awaiting_input", b"awaiting_input", "borrowed", b"borrowed", "call", b"call", "call_cancelled", b"call_cancelled", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "dequeued", b"dequeued", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "large_bytes", b"large_bytes", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model", b"model", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "original_key", b"original_key", "output_delta", b"output_delta", "output_reset", b"output_reset", "parent_run_id", b"parent_run_id", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "report", b"report", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "reused", b"reused", "run_id", b"run_id", "sequence", b"sequence", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "status", b"status", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "awaiting_input", b"awaiting_input", "borrowed", b"borrowed", "call", b"call", "call_cancelled", b"call_cancelled", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "dequeued", b"dequeued", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "labelled", b"labelled", "large_bytes", b"large_bytes", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model", b"model", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "original_key", b"original_key", "output_delta", b"output_delta", "output_reset", b"output_reset", "parent_run_id", b"parent_run_id", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "report", b"report", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "reused", b"reused", "run_id", b"run_id", "sequence", b"sequence", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "status", b"status", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawned", "admitted", "started", "recovered", "paused", "resumed", "returned", "completed", "failed", "cancelled", "timed_out", "announced", "awaiting", "polled", "collected", "child_finished", "sleeping", "woke", "step_finished", "refused", "output_delta", "output_reset", "usage_reported", "state_changed", "model_requested", "model_responded", "model_failed", "tool_started", "tool_finished", "prompted", "claimed", "released", "steps_requested", "call_cancelled", "message_arrived", "message_sent", "receiving", "received", "question_asked", "question_closed", "summarized", "attempt_failed", "attempt_due", "parked", "unparked", "usage_saved", "stopping", "cleaned_up", "drawn", "held_up", "reserved", "reservation_ended", "withheld", "queued", "dequeued", "continuing", "continued", "remembered"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawned", "admitted", "started", "recovered", "paused", "resumed", "returned", "completed", "failed", "cancelled", "timed_out", "announced", "awaiting", "polled", "collected", "child_finished", "sleeping", "woke", "step_finished", "refused", "output_delta", "output_reset", "usage_reported", "state_changed", "model_requested", "model_responded", "model_failed", "tool_started", "tool_finished", "prompted", "claimed", "released", "steps_requested", "call_cancelled", "message_arrived", "message_sent", "receiving", "received", "question_asked", "question_closed", "summarized", "attempt_failed", "attempt_due", "parked", "unparked", "usage_saved", "stopping", "cleaned_up", "drawn", "held_up", "reserved", "reservation_ended", "withheld", "queued", "dequeued", "continuing", "continued", "labelled", "remembered"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -2402,6 +2409,26 @@ class Continued(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     COUNT_FIELD_NUMBER: _builtins.int
     INPUT_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
@@ -2416,6 +2443,7 @@ class Continued(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     PAUSED_FIELD_NUMBER: _builtins.int
     CONTINUES_RUN_ID_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
     CLOCK_TIME_FIELD_NUMBER: _builtins.int
     START_TIME_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
@@ -2467,6 +2495,10 @@ class Continued(_message.Message):
         """In a fork, what it took from the original."""
 
     @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Its labels."""
+
+    @_builtins.property
     def clock_time(self) -> _timestamp_pb2.Timestamp:
         """When its clock started."""
 
@@ -2495,6 +2527,7 @@ class Continued(_message.Message):
         attempt: _builtins.int = ...,
         paused: _builtins.bool = ...,
         continues_run_id: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         clock_time: _timestamp_pb2.Timestamp | None = ...,
         start_time: _timestamp_pb2.Timestamp | None = ...,
         memory: _abc.Iterable[_adapter_pb2.Remembered] | None = ...,
@@ -2502,7 +2535,7 @@ class Continued(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "clock_time", b"clock_time", "input", b"input", "reused", b"reused", "start_time", b"start_time", "state", b"state", "state_payload", b"state_payload", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "budget", b"budget", "children", b"children", "clock_time", b"clock_time", "continues_run_id", b"continues_run_id", "count", b"count", "input", b"input", "memory", b"memory", "paused", b"paused", "questions", b"questions", "reused", b"reused", "start_time", b"start_time", "state", b"state", "state_payload", b"state_payload", "total_usage", b"total_usage", "unread_sequences", b"unread_sequences", "usage", b"usage", "workspace_id", b"workspace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "budget", b"budget", "children", b"children", "clock_time", b"clock_time", "continues_run_id", b"continues_run_id", "count", b"count", "input", b"input", "labels", b"labels", "memory", b"memory", "paused", b"paused", "questions", b"questions", "reused", b"reused", "start_time", b"start_time", "state", b"state", "state_payload", b"state_payload", "total_usage", b"total_usage", "unread_sequences", b"unread_sequences", "usage", b"usage", "workspace_id", b"workspace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -560,6 +560,7 @@ class Run(_message.Message):
     REUSED_FIELD_NUMBER: _builtins.int
     RETRIED_BY_FIELD_NUMBER: _builtins.int
     QUEUE_REASON_FIELD_NUMBER: _builtins.int
+    ERROR_REASON_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """A root's id is its tree's id. A child's is its parent's, a dot and a number."""
     parent_run_id: _builtins.str
@@ -596,6 +597,8 @@ class Run(_message.Message):
     """For a root that was retried, the next tree in its chain of retries."""
     queue_reason: _builtins.str
     """For a run that waits for an earlier turn or for its agent's limit, the reason in words."""
+    error_reason: _builtins.str
+    """If it ended with an error, that error's reason."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Its labels, inherited ones included."""
@@ -652,10 +655,11 @@ class Run(_message.Message):
         reused: _builtins.bool = ...,
         retried_by: _builtins.str = ...,
         queue_reason: _builtins.str = ...,
+        error_reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "end_time", b"end_time", "spawn_time", b"spawn_time", "start_time", b"start_time", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "awaiting_input", b"awaiting_input", "budget", b"budget", "conversation", b"conversation", "end_time", b"end_time", "forked_at_sequence", b"forked_at_sequence", "forked_from", b"forked_from", "labels", b"labels", "mode", b"mode", "open_questions", b"open_questions", "parent_run_id", b"parent_run_id", "park_reason", b"park_reason", "queue_reason", b"queue_reason", "retried_by", b"retried_by", "reused", b"reused", "run_id", b"run_id", "schedule", b"schedule", "spawn_time", b"spawn_time", "start_time", b"start_time", "status", b"status", "stop_reason", b"stop_reason", "title", b"title", "total_usage", b"total_usage", "usage", b"usage", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "awaiting_input", b"awaiting_input", "budget", b"budget", "conversation", b"conversation", "end_time", b"end_time", "error_reason", b"error_reason", "forked_at_sequence", b"forked_at_sequence", "forked_from", b"forked_from", "labels", b"labels", "mode", b"mode", "open_questions", b"open_questions", "parent_run_id", b"parent_run_id", "park_reason", b"park_reason", "queue_reason", b"queue_reason", "retried_by", b"retried_by", "reused", b"reused", "run_id", b"run_id", "schedule", b"schedule", "spawn_time", b"spawn_time", "start_time", b"start_time", "status", b"status", "stop_reason", b"stop_reason", "title", b"title", "total_usage", b"total_usage", "usage", b"usage", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -320,6 +320,9 @@ class RunFilter(_message.Message):
     FORKED_FROM_FIELD_NUMBER: _builtins.int
     HAS_CONVERSATION_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    ERROR_REASON_FIELD_NUMBER: _builtins.int
+    RETRIED_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """This agent."""
     parent_run_id: _builtins.str
@@ -342,6 +345,14 @@ class RunFilter(_message.Message):
     """Forks and retries of this root."""
     has_conversation: _builtins.bool
     """Turns of any conversation."""
+    text: _builtins.str
+    """All of these words, in the run's prompt, input, messages, answer, error or tool calls. Case, accents
+    and punctuation do not count. Words that only punctuation joins, as in A-10293, must follow each other.
+    """
+    error_reason: _builtins.str
+    """Runs that ended with an error of this reason."""
+    retried: _builtins.bool
+    """Runs that have been retried or, if false, that have not."""
     @_builtins.property
     def statuses(self) -> _containers.RepeatedScalarFieldContainer[_run_pb2.RunStatus.ValueType]:
         """Any of these statuses."""
@@ -381,12 +392,17 @@ class RunFilter(_message.Message):
         forked_from: _builtins.str = ...,
         has_conversation: _builtins.bool = ...,
         usage: _usage_pb2.UsageFilter | None = ...,
+        text: _builtins.str = ...,
+        error_reason: _builtins.str = ...,
+        retried: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["spawned_after", b"spawned_after", "spawned_before", b"spawned_before", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_retried", b"_retried", "retried", b"retried", "spawned_after", b"spawned_after", "spawned_before", b"spawned_before", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "conversation", b"conversation", "forked_from", b"forked_from", "has_conversation", b"has_conversation", "has_questions", b"has_questions", "labels", b"labels", "mine", b"mine", "parent_run_id", b"parent_run_id", "roots_only", b"roots_only", "run_id_prefix", b"run_id_prefix", "schedule", b"schedule", "spawned_after", b"spawned_after", "spawned_before", b"spawned_before", "statuses", b"statuses", "usage", b"usage", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retried", b"_retried", "agent", b"agent", "conversation", b"conversation", "error_reason", b"error_reason", "forked_from", b"forked_from", "has_conversation", b"has_conversation", "has_questions", b"has_questions", "labels", b"labels", "mine", b"mine", "parent_run_id", b"parent_run_id", "retried", b"retried", "roots_only", b"roots_only", "run_id_prefix", b"run_id_prefix", "schedule", b"schedule", "spawned_after", b"spawned_after", "spawned_before", b"spawned_before", "statuses", b"statuses", "text", b"text", "usage", b"usage", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__retried: _TypeAlias = _typing.Literal["retried"]  # noqa: Y015
+    _WhichOneofArgType__retried: _TypeAlias = _typing.Literal["_retried", b"_retried"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__retried) -> _WhichOneofReturnType__retried | None: ...
 
 Global___RunFilter: _TypeAlias = RunFilter  # noqa: Y015
 
@@ -459,6 +475,158 @@ class DeleteRunsResponse(_message.Message):
 Global___DeleteRunsResponse: _TypeAlias = DeleteRunsResponse  # noqa: Y015
 
 @_typing.final
+class RetryRunsRequest(_message.Message):
+    """Says what to retry, in one of two ways. Other users' runs need the scope admin."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_IDS_FIELD_NUMBER: _builtins.int
+    FILTER_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    MAX_CONCURRENCY_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    MAX_WALL_SECONDS_FIELD_NUMBER: _builtins.int
+    dry_run: _builtins.bool
+    """The job only counts."""
+    idempotency_key: _builtins.str
+    """The same request with the same key finds the same job."""
+    max_concurrency: _builtins.int
+    """How many retries may be at work at once. The default is 100, and the most 1,000."""
+    model: _builtins.str
+    """For each retry, as in ForkRunRequest."""
+    max_wall_seconds: _builtins.float
+    """For each retry, as in ForkRunRequest."""
+    @_builtins.property
+    def run_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """These roots, up to 1,000."""
+
+    @_builtins.property
+    def filter(self) -> Global___RunFilter:
+        """The roots that match now. An empty filter is refused. Without statuses, it takes failed and timed out."""
+
+    @_builtins.property
+    def budget(self) -> _run_pb2.Budget:
+        """For each retry, as in ForkRunRequest."""
+
+    def __init__(
+        self,
+        *,
+        run_ids: _abc.Iterable[_builtins.str] | None = ...,
+        filter: Global___RunFilter | None = ...,
+        dry_run: _builtins.bool = ...,
+        idempotency_key: _builtins.str = ...,
+        max_concurrency: _builtins.int = ...,
+        budget: _run_pb2.Budget | None = ...,
+        model: _builtins.str = ...,
+        max_wall_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "budget", b"budget", "filter", b"filter", "max_wall_seconds", b"max_wall_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "budget", b"budget", "dry_run", b"dry_run", "filter", b"filter", "idempotency_key", b"idempotency_key", "max_concurrency", b"max_concurrency", "max_wall_seconds", b"max_wall_seconds", "model", b"model", "run_ids", b"run_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_wall_seconds: _TypeAlias = _typing.Literal["max_wall_seconds"]  # noqa: Y015
+    _WhichOneofArgType__max_wall_seconds: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_wall_seconds) -> _WhichOneofReturnType__max_wall_seconds | None: ...
+
+Global___RetryRunsRequest: _TypeAlias = RetryRunsRequest  # noqa: Y015
+
+@_typing.final
+class RetryRunsResponse(_message.Message):
+    """A bulk retry has begun."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    DEDUPLICATED_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    """The job. Its structured result says how many trees it retried, and which it could not."""
+    deduplicated: _builtins.bool
+    """The key had a job already."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        deduplicated: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deduplicated", b"deduplicated", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetryRunsResponse: _TypeAlias = RetryRunsResponse  # noqa: Y015
+
+@_typing.final
+class CancelRunsRequest(_message.Message):
+    """Says what to cancel, in one of two ways. Other users' runs need the scope admin."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_IDS_FIELD_NUMBER: _builtins.int
+    FILTER_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    INCLUDE_DETACHED_FIELD_NUMBER: _builtins.int
+    dry_run: _builtins.bool
+    """The job only counts."""
+    idempotency_key: _builtins.str
+    """The same request with the same key finds the same job."""
+    include_detached: _builtins.bool
+    """As in CancelRunRequest."""
+    @_builtins.property
+    def run_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """These roots, up to 1,000."""
+
+    @_builtins.property
+    def filter(self) -> Global___RunFilter:
+        """The roots that match now. An empty filter is refused."""
+
+    def __init__(
+        self,
+        *,
+        run_ids: _abc.Iterable[_builtins.str] | None = ...,
+        filter: Global___RunFilter | None = ...,
+        dry_run: _builtins.bool = ...,
+        idempotency_key: _builtins.str = ...,
+        include_detached: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "filter", b"filter", "idempotency_key", b"idempotency_key", "include_detached", b"include_detached", "run_ids", b"run_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CancelRunsRequest: _TypeAlias = CancelRunsRequest  # noqa: Y015
+
+@_typing.final
+class CancelRunsResponse(_message.Message):
+    """A bulk cancel has begun."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    DEDUPLICATED_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    """The job. Its structured result says how many trees it cancelled."""
+    deduplicated: _builtins.bool
+    """The key had a job already."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        deduplicated: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deduplicated", b"deduplicated", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CancelRunsResponse: _TypeAlias = CancelRunsResponse  # noqa: Y015
+
+@_typing.final
 class WatchRunsRequest(_message.Message):
     """Follows many runs."""
 
@@ -503,7 +671,7 @@ class WatchRunsResponse(_message.Message):
 
     @_builtins.property
     def removed_run_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Changed runs that match but for their status or their questions: drop them from a list that has them."""
+        """Changed runs that may have ceased to match, as by their status: drop them from a list that has them."""
 
     def __init__(
         self,

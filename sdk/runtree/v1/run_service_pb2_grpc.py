@@ -145,6 +145,16 @@ class RunServiceStub:
                 request_serializer=runtree_dot_v1_dot_run__service__pb2.DeleteRunsRequest.SerializeToString,
                 response_deserializer=runtree_dot_v1_dot_run__service__pb2.DeleteRunsResponse.FromString,
                 _registered_method=True)
+        self.RetryRuns = channel.unary_unary(
+                '/runtree.v1.RunService/RetryRuns',
+                request_serializer=runtree_dot_v1_dot_run__service__pb2.RetryRunsRequest.SerializeToString,
+                response_deserializer=runtree_dot_v1_dot_run__service__pb2.RetryRunsResponse.FromString,
+                _registered_method=True)
+        self.CancelRuns = channel.unary_unary(
+                '/runtree.v1.RunService/CancelRuns',
+                request_serializer=runtree_dot_v1_dot_run__service__pb2.CancelRunsRequest.SerializeToString,
+                response_deserializer=runtree_dot_v1_dot_run__service__pb2.CancelRunsResponse.FromString,
+                _registered_method=True)
         self.GetUsage = channel.unary_unary(
                 '/runtree.v1.RunService/GetUsage',
                 request_serializer=runtree_dot_v1_dot_usage__pb2.GetUsageRequest.SerializeToString,
@@ -330,6 +340,20 @@ class RunServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RetryRuns(self, request, context):
+        """Starts a job that retries many trees, each once and as its own user.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelRuns(self, request, context):
+        """Starts a job that cancels many roots.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetUsage(self, request, context):
         """Sums tokens and cost over a period, by day, agent, model, user or label.
         """
@@ -481,6 +505,16 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.DeleteRuns,
                     request_deserializer=runtree_dot_v1_dot_run__service__pb2.DeleteRunsRequest.FromString,
                     response_serializer=runtree_dot_v1_dot_run__service__pb2.DeleteRunsResponse.SerializeToString,
+            ),
+            'RetryRuns': grpc.unary_unary_rpc_method_handler(
+                    servicer.RetryRuns,
+                    request_deserializer=runtree_dot_v1_dot_run__service__pb2.RetryRunsRequest.FromString,
+                    response_serializer=runtree_dot_v1_dot_run__service__pb2.RetryRunsResponse.SerializeToString,
+            ),
+            'CancelRuns': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelRuns,
+                    request_deserializer=runtree_dot_v1_dot_run__service__pb2.CancelRunsRequest.FromString,
+                    response_serializer=runtree_dot_v1_dot_run__service__pb2.CancelRunsResponse.SerializeToString,
             ),
             'GetUsage': grpc.unary_unary_rpc_method_handler(
                     servicer.GetUsage,
@@ -1063,6 +1097,60 @@ class RunService:
             '/runtree.v1.RunService/DeleteRuns',
             runtree_dot_v1_dot_run__service__pb2.DeleteRunsRequest.SerializeToString,
             runtree_dot_v1_dot_run__service__pb2.DeleteRunsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RetryRuns(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtree.v1.RunService/RetryRuns',
+            runtree_dot_v1_dot_run__service__pb2.RetryRunsRequest.SerializeToString,
+            runtree_dot_v1_dot_run__service__pb2.RetryRunsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelRuns(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtree.v1.RunService/CancelRuns',
+            runtree_dot_v1_dot_run__service__pb2.CancelRunsRequest.SerializeToString,
+            runtree_dot_v1_dot_run__service__pb2.CancelRunsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -84,6 +84,10 @@ class RunServiceStub:
     """Streams the bytes of a file, or of a large value."""
     DeleteRuns: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.DeleteRunsRequest, _run_service_pb2.DeleteRunsResponse]
     """Starts a job that deletes whole trees, or all that one user has. The job is a run: watch it for its end."""
+    RetryRuns: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.RetryRunsRequest, _run_service_pb2.RetryRunsResponse]
+    """Starts a job that retries many trees, each once and as its own user."""
+    CancelRuns: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.CancelRunsRequest, _run_service_pb2.CancelRunsResponse]
+    """Starts a job that cancels many roots."""
     GetUsage: _grpc.UnaryUnaryMultiCallable[_usage_pb2.GetUsageRequest, _usage_pb2.GetUsageResponse]
     """Sums tokens and cost over a period, by day, agent, model, user or label."""
     GetModelCall: _grpc.UnaryUnaryMultiCallable[_model_call_pb2.GetModelCallRequest, _model_call_pb2.GetModelCallResponse]
@@ -149,6 +153,10 @@ class RunServiceAsyncStub(RunServiceStub):
     """Streams the bytes of a file, or of a large value."""
     DeleteRuns: _aio.UnaryUnaryMultiCallable[_run_service_pb2.DeleteRunsRequest, _run_service_pb2.DeleteRunsResponse]  # type: ignore[assignment]
     """Starts a job that deletes whole trees, or all that one user has. The job is a run: watch it for its end."""
+    RetryRuns: _aio.UnaryUnaryMultiCallable[_run_service_pb2.RetryRunsRequest, _run_service_pb2.RetryRunsResponse]  # type: ignore[assignment]
+    """Starts a job that retries many trees, each once and as its own user."""
+    CancelRuns: _aio.UnaryUnaryMultiCallable[_run_service_pb2.CancelRunsRequest, _run_service_pb2.CancelRunsResponse]  # type: ignore[assignment]
+    """Starts a job that cancels many roots."""
     GetUsage: _aio.UnaryUnaryMultiCallable[_usage_pb2.GetUsageRequest, _usage_pb2.GetUsageResponse]  # type: ignore[assignment]
     """Sums tokens and cost over a period, by day, agent, model, user or label."""
     GetModelCall: _aio.UnaryUnaryMultiCallable[_model_call_pb2.GetModelCallRequest, _model_call_pb2.GetModelCallResponse]  # type: ignore[assignment]
@@ -331,6 +339,22 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_run_service_pb2.DeleteRunsResponse, _abc.Awaitable[_run_service_pb2.DeleteRunsResponse]]:
         """Starts a job that deletes whole trees, or all that one user has. The job is a run: watch it for its end."""
+
+    @_abc_1.abstractmethod
+    def RetryRuns(
+        self,
+        request: _run_service_pb2.RetryRunsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.RetryRunsResponse, _abc.Awaitable[_run_service_pb2.RetryRunsResponse]]:
+        """Starts a job that retries many trees, each once and as its own user."""
+
+    @_abc_1.abstractmethod
+    def CancelRuns(
+        self,
+        request: _run_service_pb2.CancelRunsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.CancelRunsResponse, _abc.Awaitable[_run_service_pb2.CancelRunsResponse]]:
+        """Starts a job that cancels many roots."""
 
     @_abc_1.abstractmethod
     def GetUsage(

@@ -238,8 +238,15 @@ class JobOrder(_message.Message):
     RUN_IDS_FIELD_NUMBER: _builtins.int
     FILTER_FIELD_NUMBER: _builtins.int
     BEFORE_FIELD_NUMBER: _builtins.int
+    RETRY_FIELD_NUMBER: _builtins.int
+    MAX_CONCURRENCY_FIELD_NUMBER: _builtins.int
+    INCLUDE_DETACHED_FIELD_NUMBER: _builtins.int
     before: _builtins.int
     """Of those, the ones that were spawned before this position in the log."""
+    max_concurrency: _builtins.int
+    """As in RetryRunsRequest."""
+    include_detached: _builtins.bool
+    """As in CancelRunsRequest."""
     @_builtins.property
     def run_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """These roots."""
@@ -248,16 +255,23 @@ class JobOrder(_message.Message):
     def filter(self) -> _run_service_pb2.RunFilter:
         """Or else the roots that match."""
 
+    @_builtins.property
+    def retry(self) -> _run_service_pb2.ForkRunRequest:
+        """For retries, what each is asked with, but for its run_id."""
+
     def __init__(
         self,
         *,
         run_ids: _abc.Iterable[_builtins.str] | None = ...,
         filter: _run_service_pb2.RunFilter | None = ...,
         before: _builtins.int = ...,
+        retry: _run_service_pb2.ForkRunRequest | None = ...,
+        max_concurrency: _builtins.int = ...,
+        include_detached: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "retry", b"retry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["before", b"before", "filter", b"filter", "run_ids", b"run_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["before", b"before", "filter", b"filter", "include_detached", b"include_detached", "max_concurrency", b"max_concurrency", "retry", b"retry", "run_ids", b"run_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

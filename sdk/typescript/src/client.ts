@@ -13,7 +13,7 @@ import type { Answer, Question } from "./gen/runtree/v1/talk_pb.js";
 import { type GetUsageResponse, UsageGroup } from "./gen/runtree/v1/usage_pb.js";
 import { resultOf, RunHandle } from "./handle.js";
 import { fromStatus, type Result, type Status } from "./results.js";
-import { newKey, oneOf, type Options, toDuration, toRunSpec } from "./specs.js";
+import { newKey, oneOf, type Options, toBudget, toDuration, toRunSpec } from "./specs.js";
 import { sourceOf, upload, uploading } from "./transfers.js";
 import { toPayload } from "./values.js";
 
@@ -29,6 +29,10 @@ export interface SecretOptions extends CallOptions {
 type Filter = Omit<MessageInitShape<typeof RunFilterSchema>, "statuses" | "$typeName"> & {
   statuses?: (Status | RunStatus)[];
 };
+
+type Trees = { runIds: string[] } | { filter: Filter };
+type JobOptions = { dryRun?: boolean; idempotencyKey?: string } & CallOptions;
+type RetryOptions = Pick<Options, "budget" | "model" | "maxWallSeconds"> & { maxConcurrency?: number };
 
 const GROUPS = {
   day: UsageGroup.DAY,
@@ -93,16 +97,31 @@ export class Client {
 
   /** Starts a job that deletes whole trees, or all that one user has. Its result says how much. */
   async deleteRuns(
-    what: { runIds: string[] } | { filter: Filter } | { user: string },
-    { dryRun, idempotencyKey, signal }: { dryRun?: boolean; idempotencyKey?: string } & CallOptions = {},
+    what: Trees | { user: string },
+    { signal, ...options }: JobOptions = {},
   ): Promise<RunHandle> {
-    const request = {
-      ...what,
-      filter: "filter" in what ? withoutGaps(what.filter) : undefined,
-      dryRun,
-      idempotencyKey: idempotencyKey || newKey(),
-    };
+    const request = jobRequest(what, options);
     const { runId, deduplicated } = await this.#connection.call((runs) => runs.deleteRuns(request), signal);
+    return new RunHandle(this.#connection, runId, deduplicated);
+  }
+
+  /** Starts a job that retries many trees, each once. Its result says how many, and which it could not. */
+  async retryRuns(
+    what: Trees,
+    { signal, budget, ...options }: JobOptions & RetryOptions = {},
+  ): Promise<RunHandle> {
+    const request = { ...jobRequest(what, options), budget: toBudget(budget) };
+    const { runId, deduplicated } = await this.#connection.call((runs) => runs.retryRuns(request), signal);
+    return new RunHandle(this.#connection, runId, deduplicated);
+  }
+
+  /** Starts a job that cancels many roots. Its result says how many. */
+  async cancelRuns(
+    what: Trees,
+    { signal, ...options }: JobOptions & { includeDetached?: boolean } = {},
+  ): Promise<RunHandle> {
+    const request = jobRequest(what, options);
+    const { runId, deduplicated } = await this.#connection.call((runs) => runs.cancelRuns(request), signal);
     return new RunHandle(this.#connection, runId, deduplicated);
   }
 
@@ -182,9 +201,15 @@ export class Client {
   }
 }
 
+function jobRequest<O extends JobOptions>(what: Trees | { user: string }, options: O) {
+  const filter = "filter" in what ? withoutGaps(what.filter) : undefined;
+  return { ...options, ...what, filter, idempotencyKey: options.idempotencyKey || newKey() };
+}
+
 /** An empty value would select nothing less, so more would go than was meant. */
 function withoutGaps(filter: Filter) {
   for (const [name, value] of Object.entries(filter)) {
+    if (name === "retried" && value === false) continue;
     if (!value || (typeof value === "object" && !Object.keys(value).length)) {
       throw refusal("INVALID_FIELD", "is empty: leave it out, or give it a value", `filter.${name}`);
     }

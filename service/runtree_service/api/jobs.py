@@ -89,6 +89,8 @@ def _require_narrow(which: RunFilter) -> None:
     if which.parent_run_id:
         raise refusal("INVALID_FIELD", "a job takes only whole trees", "filter.parent_run_id")
     given = {field.name for field, _ in which.ListFields()} - {"roots_only", "mine"}
+    if not which.retried:  # Nearly every run has not been.
+        given.discard("retried")
     if not given - (set() if which.usage.ByteSize() else {"usage"}):
         raise refusal("INVALID_FIELD", "is empty, and would match every run: narrow it", "filter")
 

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from runtree.errors import refusal
 from runtree.v1 import run_service_pb2 as rpc
 from runtree.v1.store_pb2 import Command
+from runtree_projections import words
 from runtree_service import schemas
 from runtree_service.api.gate import needs
 from runtree_service.api.sizes import MAX_MESSAGE_BYTES, cut_error
@@ -28,6 +29,7 @@ from runtree_service.engine.starts import Starts
 Response = TypeVar("Response", bound=Message)
 
 DEFAULT_PAGE, MAX_PAGE = 100, 500
+MAX_SEARCH_WORDS = 32
 
 
 class RunService:
@@ -214,6 +216,10 @@ def check_filter(which: rpc.RunFilter) -> None:
             if isinstance(value, str):
                 check = checks.day if given.name.endswith("_day") else checks.name
                 check(value, f"{prefix}.{given.name}")
+    if which.text and not words.phrases(which.text):  # It would match every run.
+        raise refusal("INVALID_FIELD", "has no letter or digit to search for", "filter.text")
+    if len(words.phrases(which.text)) > MAX_SEARCH_WORDS:
+        raise refusal("TOO_LARGE", f"give up to {MAX_SEARCH_WORDS} words", "filter.text")
     checks.labels(which.labels, "filter.labels")
     for field in ("spawned_after", "spawned_before"):
         try:

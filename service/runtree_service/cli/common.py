@@ -22,6 +22,7 @@ P = ParamSpec("P")
 
 DEFAULT_SERVER = "127.0.0.1:50051"
 REFUSED, UNAVAILABLE = 2, 5
+UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 EXIT_CODES = {Status.FAILED: 1, Status.CANCELLED: 3, Status.TIMED_OUT: 4}
 
 Server = Annotated[str, typer.Option(envvar="RUNTREE_SERVER", help="HOST:PORT, or several with commas.")]

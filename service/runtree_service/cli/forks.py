@@ -1,15 +1,27 @@
 """`runtree retry` and `runtree fork`."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from runtree import Budget, RunHandle
 from runtree.v1.run_pb2 import RunResult
 from runtree.v1.run_service_pb2 import ForkRunResponse
-from runtree_service.cli import render
-from runtree_service.cli.common import DEFAULT_SERVER, Json, Server, Tls, Token, command, connect, print_json
+from runtree_service.cli import jobs, render
+from runtree_service.cli.common import (
+    DEFAULT_SERVER,
+    Json,
+    Server,
+    Tls,
+    Token,
+    command,
+    connect,
+    fail,
+    print_json,
+    warn,
+)
+from runtree_service.cli.filters import Which, with_filters
 from runtree_service.cli.outcome import conclude
 from runtree_service.cli.runs import Cost, Tokens, Wall, attend
 
@@ -18,13 +30,21 @@ app = typer.Typer()
 Root = Annotated[str, typer.Argument(help="The id of the tree's root.")]
 Model = Annotated[str, typer.Option(help="An alias or provider:model, for every new model call.")]
 Key = Annotated[str, typer.Option(help="An idempotency key: the same command again rejoins the new tree.")]
-Detach = Annotated[bool, typer.Option("--detach", help="Print the new tree's id and return.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Print the new run's id and return.")]
 
 
 @app.command()
+@with_filters
 @command
 async def retry(
-    run_id: Root,
+    which: Which,
+    run_id: Annotated[
+        str | None, typer.Argument(help="The id of the tree's root.", show_default=False)
+    ] = None,
+    dry_run: jobs.DryRun = False,
+    max_concurrency: Annotated[
+        int, typer.Option(min=1, max=1000, help="With filters, how many retries work at once.")
+    ] = 100,
     model: Model = "",
     key: Key = "",
     detach: Detach = False,
@@ -36,8 +56,26 @@ async def retry(
     token: Token = "",
     tls: Tls = "",
 ) -> None:
-    """Run an ended tree again on today's code, and pay only for what failed. Exits as `run` does."""
+    """Run an ended tree again on today's code, and pay only for what failed. Exits as `run` does.
+
+    With filters, a job retries each tree that they pick. It exits 1 if any could not be retried.
+    """
+    run_ids = jobs.one_or_filters(run_id, which, "retry")
     async with await connect(server, token, tls) as client:
+        if run_id is None or dry_run:
+            job = await client.retry_runs(
+                *run_ids,
+                dry_run=dry_run,
+                idempotency_key=key,
+                max_concurrency=max_concurrency,
+                model=model,
+                budget=_budget(max_tokens, max_cost_micros),
+                max_wall_seconds=max_wall_seconds,
+                **which,
+            )
+            if counts := await jobs.see_through(job, "job", detach, as_json):
+                _report(counts, dry_run, as_json)
+            return
         handle = await client.handle(run_id).fork(
             model=model,
             budget=_budget(max_tokens, max_cost_micros),
@@ -75,6 +113,17 @@ async def fork(
             idempotency_key=key,
         )
         await _see_through(handle, run_id, detach, as_json)
+
+
+def _report(counts: dict[str, Any], dry_run: bool, as_json: bool) -> None:
+    if not as_json:
+        before = f", and {counts['already_retried']:,} had a retry already" * bool(counts["already_retried"])
+        print(f"{'would retry' if dry_run else 'retried'} {render.counted(counts['trees'], 'tree')}{before}")
+    if left := counts["not_retried"]:
+        for each in counts["refusals"]:
+            warn(f"cannot retry {each['run_id']} [{each['reason']}]")
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts["reasons"].items())
+        fail(f"{render.counted(left, 'tree')} cannot be retried ({reasons}): `runtree retry RUN` says why", 1)
 
 
 def _budget(tokens: int, cost: int) -> Budget | None:

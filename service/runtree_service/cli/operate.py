@@ -15,6 +15,7 @@ import typer
 
 from runtree_service.cli.common import (
     DEFAULT_SERVER,
+    UNIT_SECONDS,
     Agents,
     Config,
     Db,
@@ -35,8 +36,6 @@ from runtree_service.cli.render import printable
 app = typer.Typer()
 projections = typer.Typer(help="Manage the read models.", no_args_is_help=True)
 app.add_typer(projections, name="projections")
-
-UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 class Scope(StrEnum):

@@ -109,6 +109,8 @@ def event_line(event: RunEvent) -> str:
         detail = f"{event.spawned.spec.agent}: {event.spawned.spec.prompt}"
     elif kind == "state_changed":
         detail = event.state_changed_payload.json or event.state_changed_payload.blob.beginning
+    elif kind == "labelled":
+        detail = " ".join(f"{name}={value}" for name, value in sorted(event.labelled.labels.items()))
     elif kind == "announced":
         detail = _announcement(event.announced)
     elif kind == "question_asked":

@@ -17,7 +17,7 @@ from runtree.errors import refusal
 from runtree.v1.event_pb2 import RunEvent
 from runtree.v1.run_pb2 import Run
 from runtree.v1.run_service_pb2 import CreateRunResponse
-from runtree_service.cli import questions, render
+from runtree_service.cli import jobs, questions, render
 from runtree_service.cli.common import (
     DEFAULT_SERVER,
     Json,
@@ -31,6 +31,7 @@ from runtree_service.cli.common import (
     print_json,
     warn,
 )
+from runtree_service.cli.filters import Which, with_filters
 from runtree_service.cli.outcome import Refusals, answer, conclude, follow
 from runtree_service.cli.waits import Waits
 
@@ -54,28 +55,6 @@ Cost = Annotated[
 AskForBudget = Annotated[
     bool, typer.Option("--ask-for-budget", help="When the budget runs out, ask a person to raise it.")
 ]
-Statuses = Annotated[list[Status] | None, typer.Option(help="Repeat for more.")]
-OfAgent = Annotated[str | None, typer.Option(help="Only this agent's.")]
-OfSchedule = Annotated[str | None, typer.Option(help="Only those that this schedule started.")]
-OfConversation = Annotated[str | None, typer.Option(help="Only the turns of this conversation.")]
-HasQuestions = Annotated[
-    bool, typer.Option("--has-questions", help="Only those with an open question, in them or below.")
-]
-
-
-def filters(
-    statuses: list[Status] | None,
-    agent: str | None,
-    schedule: str | None,
-    conversation: str | None,
-    has_questions: bool,
-    labels: list[str] | None,
-) -> dict[str, Any]:
-    """Those that were given."""
-    which: dict[str, Any] = {"agent": agent, "schedule": schedule, "conversation": conversation}
-    which |= {"statuses": statuses or None, "labels": pairs(labels, "--label") or None}
-    which |= {"has_questions": has_questions or None}
-    return {name: value for name, value in which.items() if value is not None}
 
 
 def spec_options(
@@ -190,14 +169,10 @@ async def watch(
 
 
 @app.command("list")
+@with_filters
 @command
 async def list_runs(
-    status: Statuses = None,
-    agent: OfAgent = None,
-    schedule: OfSchedule = None,
-    conversation: OfConversation = None,
-    has_questions: HasQuestions = False,
-    label: Labels = None,
+    which: Which,
     children: Annotated[bool, typer.Option("--children", help="Children too, not only roots.")] = False,
     limit: Annotated[int, typer.Option(min=1, help="How many.")] = 30,
     as_json: Json = False,
@@ -206,7 +181,6 @@ async def list_runs(
     tls: Tls = "",
 ) -> None:
     """List runs, newest first."""
-    which = filters(status, agent, schedule, conversation, has_questions, label)
     runs = []
     async with await connect(server, token, tls) as client:
         async for found in client.list_runs(roots_only=not children, **which):
@@ -287,9 +261,13 @@ async def tree(
 
 
 @app.command()
+@with_filters
 @command
 async def cancel(
-    run_id: RunId,
+    which: Which,
+    run_id: Annotated[str | None, typer.Argument(help="The run's id.", show_default=False)] = None,
+    dry_run: jobs.DryRun = False,
+    detach: jobs.Detach = False,
     include_detached: Annotated[
         bool, typer.Option("--include-detached", help="Its detached descendants too.")
     ] = False,
@@ -298,8 +276,18 @@ async def cancel(
     token: Token = "",
     tls: Tls = "",
 ) -> None:
-    """Cancel a run and its attached descendants."""
+    """Cancel a run and its attached descendants, or all the roots that filters pick."""
+    run_ids = jobs.one_or_filters(run_id, which, "cancel")
     async with await connect(server, token, tls) as client:
+        if run_id is None or dry_run:
+            job = await client.cancel_runs(
+                *run_ids, dry_run=dry_run, include_detached=include_detached, **which
+            )
+            if (counts := await jobs.see_through(job, "job", detach, as_json)) and not as_json:
+                print(
+                    f"{'would cancel' if dry_run else 'cancelled'} {render.counted(counts['trees'], 'tree')}"
+                )
+            return
         result = await client.handle(run_id).cancel(include_detached=include_detached)
         if result.status != Status.CANCELLED:
             warn(f"run {run_id} had already ended as {result.status}")

@@ -12,6 +12,7 @@ from runtree_service.domain.forks import tally
 from runtree_service.domain.lifecycle import continuing, lifecycle, parking, wall
 from runtree_service.domain.questions import questions
 from runtree_service.domain.talk import mailbox, transcript
+from runtree_service.domain.tree import labels
 from runtree_service.domain.tree.tree import Tree
 
 CONCEPTS = (
@@ -22,6 +23,7 @@ CONCEPTS = (
     retries.APPLY,
     text.APPLY,
     state.APPLY,
+    labels.APPLY,
     memory.APPLY,
     requests.APPLY,
     usage.APPLY,

@@ -7,7 +7,10 @@ from runtree.values import to_payload
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Apply, Tree
 
-JOBS = DELETE_RUNS, DELETE_USER = ("runtree/delete-runs", "runtree/delete-user")
+JOBS = DELETE_RUNS, DELETE_USER, RETRY_RUNS, CANCEL_RUNS = (
+    *("runtree/delete-runs", "runtree/delete-user"),
+    *("runtree/retry-runs", "runtree/cancel-runs"),
+)
 WALL_SECONDS = 90 * 86_400
 ORDERS = "job/"
 

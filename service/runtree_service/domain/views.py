@@ -24,6 +24,7 @@ from runtree_service.domain.forks.tally import Tally
 from runtree_service.domain.questions.questions import Questions
 from runtree_service.domain.talk import mailbox
 from runtree_service.domain.talk.transcript import Transcript
+from runtree_service.domain.tree import labels
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
 
@@ -86,8 +87,9 @@ def summary(run: Run) -> Summary:
         title=title_of(terms.spec),
         status=run.status,
         stop_reason=run.result.stop_reason if run.result else "",
+        error_reason=run.result.error.reason if run.result else "",
         mode=terms.mode,
-        labels=terms.spec.labels,
+        labels=labels.of(run),
         user=terms.user,
         schedule=terms.schedule,
         usage=run[Spent].own,

@@ -40,13 +40,18 @@ class Forks:
         self._projector = projector
         self._rules = rules
 
-    async def prepare(self, caller: Caller, request: ForkRunRequest) -> NewTree | str:
-        """The new tree, or the id of the retry to rejoin."""
+    async def prepare(
+        self, caller: Caller, request: ForkRunRequest, only_once: bool = False
+    ) -> NewTree | str:
+        """The new tree, or the id of the retry to rejoin. `only_once` rejoins one that has failed too."""
         store = self._store
         await self._readers.of(request.run_id).require_own(caller)
         tree_id, is_retry = request.run_id, not request.at_sequence
         forking.check(request, (await store.call(store.log.heads, [tree_id]))[tree_id])
-        if is_retry:
+        if only_once:
+            if later := await store.call(store.log.retry_of, tree_id):
+                return later
+        elif is_retry:
             tree_id = await self._newest(tree_id)
             if tree_id != request.run_id and await self._stands(tree_id):
                 return tree_id

@@ -54,8 +54,8 @@ class Starts:
 
         return await self._start(caller, spec, key, ttl, rejoin_only, prepare)
 
-    async def fork(self, caller: Caller, request: ForkRunRequest) -> Accepted:
-        prepare = partial(self._forks.prepare, caller, request)
+    async def fork(self, caller: Caller, request: ForkRunRequest, only_once: bool = False) -> Accepted:
+        prepare = partial(self._forks.prepare, caller, request, only_once)
         return await self._start(
             caller, forking.as_spec(request), request.idempotency_key, None, False, prepare
         )

@@ -62,7 +62,7 @@ class Log(Application[str]):
         which = "originator_id = ? AND originator_version > ?"
         sql = (
             f"SELECT originator_version, topic, state FROM events WHERE {which} AND originator_version <= "
-            f"(SELECT last FROM ({_fitting('originator_version', which)}) AS fit) ORDER BY originator_version"
+            f"(SELECT last FROM ({fitting('originator_version', which)}) AS fit) ORDER BY originator_version"
         )
         with self.db.time_for(max_bytes):
             rows = self.db.query(sql, stream, after, max_bytes, stream, after, max(max_events, 1))
@@ -177,7 +177,7 @@ class Log(Application[str]):
             return start
         stop, at = min(head, start + PROJECTION_POSITIONS), self.db.position
         which = f"{at} > ? AND {at} <= ? AND topic = ANY(?)"
-        [fit] = self.db.query(_fitting(at, which), PROJECTION_BYTES, start, stop, TOPICS, PROJECTION_EVENTS)
+        [fit] = self.db.query(fitting(at, which), PROJECTION_BYTES, start, stop, TOPICS, PROJECTION_EVENTS)
         if fit["last"] != fit["last_seen"] or fit["seen"] == PROJECTION_EVENTS:
             stop = fit["last"]
         sql = f"SELECT {at} AS at, topic, state FROM events WHERE {which} ORDER BY {at}"
@@ -204,7 +204,7 @@ class Log(Application[str]):
         return cast(list[RunEvent], history)
 
 
-def _fitting(order: str, which: str) -> str:
+def fitting(order: str, which: str) -> str:
     """SQL for the last event that fits in so many bytes, from lengths alone. The first always fits.
 
     Its parameters are the bytes, those of `which`, and the most events to look at.

@@ -24,9 +24,9 @@ SEGMENTS_PER_READ = 100
 
 def spent(db: Database | Transaction, tree_id: str, after: int, until: int = END) -> list[UsageLine]:
     """What a stretch of a tree's events spent. `after` must be where a segment begins, or 0."""
-    return usage.lines_of_tree(
-        _about_usage(db, tree_id, 0, 1) + _about_usage(db, tree_id, max(after, 1), until)
-    )
+    opening = "SELECT state FROM events WHERE originator_id = ? AND originator_version = ANY(?)"
+    events = _parsed(db.query(f"{opening} ORDER BY originator_version", tree_id, [1, after]))
+    return usage.lines_of_tree(events + _about_usage(db, tree_id, max(after, 1), until))
 
 
 def prune(log: Log, tree_id: str, before: int, dry_run: bool) -> int:
@@ -114,7 +114,9 @@ def _about_usage(db: Database | Transaction, tree_id: str, after: int, until: in
         "SELECT state FROM events WHERE originator_id = ? AND originator_version > ? "
         "AND originator_version <= ? AND topic = ANY(?) ORDER BY originator_version"
     )
-    return _parsed(db.query(sql, tree_id, after, until, ["run.spawned", "run.usage_reported"]))
+    return _parsed(
+        db.query(sql, tree_id, after, until, ["run.spawned", "run.usage_reported", "run.labelled"])
+    )
 
 
 def _parsed(rows: Iterable[Any]) -> list[RunEvent]:

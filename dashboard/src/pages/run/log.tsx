@@ -104,6 +104,8 @@ function summarise({ kind, callLabel }: RunEvent, tree: Tree): string {
       return `${count(kind.value.inputTokens)} in · ${count(kind.value.outputTokens)} out · ${cost(kind.value)}`;
     case "stateChanged":
       return few(Object.keys(kind.value), String);
+    case "labelled":
+      return few(Object.entries(kind.value.labels), (label) => label.join("="));
     case "claimed":
       return kind.value.workerId;
     case "modelRequested":

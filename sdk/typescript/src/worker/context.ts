@@ -51,8 +51,6 @@ export class Context {
   readonly tenant: string;
   /** Who started the tree. */
   readonly user: string;
-  /** The run's own, and those that it inherits. */
-  readonly labels: Readonly<Record<string, string>>;
   /** For the OpenAI or Anthropic SDK. Requests that it sends inside a step are held to the budgets. */
   readonly fetch: typeof fetch = meteredFetch;
   /** Whether the code has called `continueAsNew`. */
@@ -62,6 +60,7 @@ export class Context {
   readonly #outputs = new Map<string, Schema | undefined>(); // Of each child.
   #state?: { json: string };
   #reports = 0;
+  #labelled = { labels: {} as Record<string, string>, number: 0 };
 
   /** The worker makes one for each run. */
   constructor(journal: Journal) {
@@ -71,7 +70,6 @@ export class Context {
     this.params = (this.#valueOf(spec?.paramsPayload) ?? {}) as DataObject;
     this.files = spec?.files.map((file) => File.stored(file, this.#source)) ?? [];
     [this.tenant, this.user] = [tenant, user];
-    this.labels = Object.fromEntries(Object.entries(spec?.labels ?? {}).sort(([a], [b]) => (a < b ? -1 : 1)));
   }
 
   /**
@@ -304,6 +302,24 @@ export class Context {
     this.#report({ case: "statePayload", value: this.#state });
   }
 
+  /** The run's own, and those that it inherits. */
+  get labels(): Readonly<Record<string, string>> {
+    const { kind } = this.#journal.assignment;
+    const all = { ...(kind.case === "assigned" ? kind.value.labels : {}), ...this.#labelled.labels };
+    return Object.fromEntries(Object.entries(all).sort(([a], [b]) => (a < b ? -1 : 1)));
+  }
+
+  /** Adds or changes labels of the run. Its later usage and later children have them too. */
+  label(labels: Record<string, string>): void {
+    this.#refuseInsideStep();
+    objectPayload(labels ?? null, "labels");
+    for (const [name, value] of Object.entries(labels)) {
+      this.#journal.secrets.refuseIn(`${checkText(name, "labels")}=${checkText(value, "labels")}`, "a label");
+    }
+    this.#labelled = { labels: { ...this.#labelled.labels, ...labels }, number: this.#labelled.number + 1 };
+    this.#journal.report(action({ case: "label", value: this.#labelled }));
+  }
+
   get #attempt() {
     const current = scope.getStore();
     return current?.journal === this.#journal ? current.attempt : undefined;
@@ -343,6 +359,6 @@ export class Context {
 
   #refuseInsideStep(): void {
     if (this.#attempt)
-      throw new Error("a step cannot spawn, poll, sleep, step, talk or set state: replay would skip it");
+      throw new Error("a step cannot spawn, poll, sleep, step, talk or set state or labels: replay would skip it");
   }
 }

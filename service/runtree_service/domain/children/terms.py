@@ -10,6 +10,7 @@ from runtree_service import schemas
 from runtree_service.domain.children.limits import key_of
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import CLEANUP_SECONDS, SPAWN_TOOLS, Profile, Rules
+from runtree_service.domain.tree import labels
 from runtree_service.domain.tree.run import Run
 
 _NO_POLICY = SpawnPolicy()
@@ -85,8 +86,8 @@ def _freeze(terms: ev.Spawned, parent: Run | None, rules: Rules) -> ev.Spawned:
     _set_tools(terms, agent, parent, rules)
     _set_model(terms, agent, parent, rules)
     _set_policy(terms.spawn_policy, inherited, agent.spawn_policy, rules.limits.max_children)
-    if parent and parent.terms.spec.labels:
-        spec.labels.update({**parent.terms.spec.labels, **spec.labels})
+    if parent and (from_above := labels.of(parent)):
+        spec.labels.update({**from_above, **spec.labels})
     if spec.labels:
         checks.labels(spec.labels, "spec.labels")
     if agent.limit:

@@ -15,6 +15,7 @@ from runtree_service.domain.questions import approvals, questions
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.talk import mailbox
+from runtree_service.domain.tree import labels
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
 
@@ -92,6 +93,8 @@ def _act(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> N
             attempts.enforce_limits(tree, run, rules)
         case "state_payload":
             state.replace(tree, run, action.state_payload, rules, action.report)
+        case "label":
+            labels.label(tree, run, action.label, rules)
         case "remember":
             memory.remember(tree, run, action.remember, rules)
         case "attempt":

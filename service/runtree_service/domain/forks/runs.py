@@ -16,7 +16,7 @@ from runtree_service.domain.children import turns
 from runtree_service.domain.forks import messages, originals, tally
 from runtree_service.domain.forks.originals import PastRun
 from runtree_service.domain.talk.transcript import Transcript
-from runtree_service.domain.tree import large
+from runtree_service.domain.tree import labels, large
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
 
@@ -155,6 +155,8 @@ def take_whole(tree: Tree, top: Run, past: PastRun) -> None:
             tree.record(run, reused=True, started=ev.Started())
         elif kind == "completed":
             _complete(tree, tree.runs[renamed(event.run_id)], below[event.run_id], event, top)
+        elif kind == "labelled":
+            labels.record(tree, tree.runs[renamed(event.run_id)], event.labelled, reused=True)
         elif kind in COPIED:
             copy = ev.RunEvent()
             copy.CopyFrom(event)

@@ -25,7 +25,7 @@ from runtree_service.domain.questions.questions import Questions
 from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.talk import mailbox
 from runtree_service.domain.talk.mailbox import Mailbox
-from runtree_service.domain.tree import large
+from runtree_service.domain.tree import labels, large
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Apply, Tree, micros
 
@@ -71,6 +71,7 @@ def begin_anew(tree: Tree, attempt: int) -> None:
         questions=questions.count(run),
         attempt=attempt,
         paused=run.paused,
+        labels=labels.of(run),
         continues_run_id=run[Turn].continues,
         memory=memory.of(run),
         workspace_id=workspace.version_of(tree),
@@ -98,6 +99,7 @@ def terms_after(first: ev.Spawned, event: ev.RunEvent) -> ev.Spawned:
     after = copy(first)
     after.spec.CopyFrom(with_input(first.spec, event.continued.input))
     after.key_prefix = f"{event.run_id}-c{event.continued.count}"
+    after.spec.labels.update(event.continued.labels)
     after.ClearField("original_run_ids")
     return after
 

@@ -1,15 +1,13 @@
 """The jobs that delete trees, and all that a user has."""
 
-import asyncio
 import math
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
 from runtree.errors import NotFound
 from runtree.v1.run_service_pb2 import CancelRunRequest
 from runtree.v1.store_pb2 import Command, JobOrder
-from runtree_projections import queries
+from runtree_projections import queries, search
 from runtree_projections.sql import END
 from runtree_service.domain.jobs import DELETE_RUNS, DELETE_USER
 from runtree_service.engine.commands import Commands
@@ -23,8 +21,6 @@ from runtree_service.store.inbox import TreeState
 from runtree_service.store.prune import TREES_PER_BATCH
 from runtree_service.store.store import Store
 
-POLL_SECONDS = 0.1
-SHOWN_BY_DRY_RUN = 100
 COMPACTING_SHARE_OF_TIME = 0.05
 
 
@@ -69,7 +65,7 @@ class Deletions:
         live = partial(job.in_store, trees.live, self._store.db, found.roots)
         for tree_id in await live():
             await self._send(job, Command(run_id=tree_id, cancel=CancelRunRequest(include_detached=True)))
-        await _while(job, live, "runs are cleaning up")
+        await job.wait_while(live, "runs are cleaning up")
 
     async def _delete_user(self, job: Job, order: JobOrder) -> None:
         store, whose = self._store, Whose(job.tenant, order.filter.user)
@@ -92,7 +88,7 @@ class Deletions:
         store = self._store
         # The commands that they have sent are answered, and then expire.
         in_inbox = partial(job.in_store, store.inbox.has_any_from, await job.in_store(store.log.time))
-        await _while(job, in_inbox, "commands are still on their way between replicas")
+        await job.wait_while(in_inbox, "commands are still on their way between replicas")
         await job.despite_outages(self._projector.catch_up)
         for after in range(0, await job.in_store(store.log.head), names.POSITIONS_PER_LOOK):
             for tree_id in await job.in_store(names.blank, store.log, whose, after):
@@ -103,6 +99,7 @@ class Deletions:
         store = self._store
         await job.in_store(job_orders.tidy, store.db)
         await job.despite_outages(self._projector.catch_up)
+        await job.despite_outages(self._projector.search_index.catch_up)
         await job.despite_outages(store.call_blobs, store.blobs.sweep)
         if thorough:
             await job.in_store(self._compact, store.clock.monotonic())
@@ -120,6 +117,7 @@ class Deletions:
             began := clock.monotonic()
         ) < self._compacted_at + self._compacting_took / COMPACTING_SHARE_OF_TIME:
             raise unavailable("SQLite's file has just been written anew, so other writes go first")
+        search.purge(self._store.db)
         self._store.db.compact()
         self._compacted_at, self._compacting_took = began, clock.monotonic() - began
 
@@ -128,17 +126,9 @@ class Deletions:
             await job.despite_outages(self._commands.send, command)
 
 
-async def _while(job: Job, condition: Callable[[], Awaitable[object]], why: str) -> None:
-    while await condition():
-        job.progress.waiting_for = why
-        await job.save()
-        await asyncio.sleep(POLL_SECONDS)
-
-
 def _count_only(job: Job, found: trees.Related, counted: set[str]) -> None:
     """Only a fork or a turn can come up twice, so only those are remembered."""
     new = sorted(found.roots.keys() - counted, reverse=True)
     counted.update(found.relatives)
     job.count("trees", len(new))
-    shown = job.progress.counts.setdefault("run_ids", [])
-    shown += new[: SHOWN_BY_DRY_RUN - len(shown)]
+    job.show("run_ids", new)

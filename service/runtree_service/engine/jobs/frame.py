@@ -11,7 +11,6 @@ from runtree.v1.event_pb2 import RUNNER_JOB, RunEvent
 from runtree.v1.run_service_pb2 import FinishRunRequest, RunFilter
 from runtree.v1.store_pb2 import JobOrder
 from runtree.values import from_payload, to_payload
-from runtree_projections import queries
 from runtree_service.domain import jobs
 from runtree_service.domain.calls.state import State
 from runtree_service.domain.lifecycle import lifecycle
@@ -26,7 +25,8 @@ from runtree_service.store.store import Store
 P = ParamSpec("P")
 T = TypeVar("T")
 
-PAGE = 100
+PAGE = SHOWN = 100
+POLL_SECONDS = 0.1
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.2, 30
 
 
@@ -37,6 +37,7 @@ class Progress:
     counts: dict[str, Any] = field(default_factory=dict)  # In the end, its result.
     waiting_for: str = ""
     at_hand: list[str] = field(default_factory=list)  # Work on these may change what a filter finds.
+    started: list[str] = field(default_factory=list)  # Trees of its making that may still be at work.
     before: int | None = None  # Where the next page begins, or 0 if there is none. None is the start.
 
 
@@ -53,6 +54,11 @@ class Job:
 
     def count(self, name: str, more: int) -> None:
         self.progress.counts[name] = self.progress.counts.get(name, 0) + more
+
+    def show(self, name: str, items: Sequence[object]) -> None:
+        """The result has the first hundred."""
+        shown = self.progress.counts.setdefault(name, [])
+        shown += items[: SHOWN - len(shown)]
 
     async def save(self) -> None:
         """A job that is paused stops here."""
@@ -81,9 +87,7 @@ class Job:
             await self.save()
 
     async def _page(self, which: RunFilter, before: int, with_live_jobs: bool) -> tuple[list[str], int]:
-        page = await self.despite_outages(
-            self._projector.read, queries.page, self.tenant, None, which, PAGE, before
-        )
+        page = await self.despite_outages(self._projector.find, self.tenant, None, which, PAGE, before)
         runs = [
             run
             for run in page.runs
@@ -94,21 +98,33 @@ class Job:
         )
 
     async def in_store(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """All of a replica's jobs together keep one of the store's threads busy for half of the time."""
         store = self._store
 
         def work() -> T:
             with store.db.patience():
                 return function(*args, **kwargs)
 
-        async def in_turn() -> T:
+        return await self.in_turn(store.call, work)
+
+    async def in_turn(self, work: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
+        """All of a replica's jobs together do one thing at a time, for half of the time."""
+        clock = self._store.clock
+
+        async def and_rest() -> T:
             async with self._turns.take(self.tenant):
-                began = store.clock.monotonic()
-                answer = await store.call(work)
-                await asyncio.sleep(store.clock.monotonic() - began)
+                began = clock.monotonic()
+                answer = await work(*args, **kwargs)
+                await asyncio.sleep(clock.monotonic() - began)
                 return answer
 
-        return await self.despite_outages(in_turn)
+        await self._execution.until(lambda: not self._execution.run.paused)
+        return await self.despite_outages(and_rest)
+
+    async def wait_while(self, condition: Callable[[], Awaitable[object]], why: str) -> None:
+        while await condition():
+            self.progress.waiting_for = why
+            await self.save()
+            await asyncio.sleep(POLL_SECONDS)
 
     async def despite_outages(self, work: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
         """Tries until it succeeds. Meanwhile the job's state says what it waits for."""

@@ -51,6 +51,11 @@ class Owner(Listener):
             raise unavailable("the server is shutting down")
         self._store.require_available()
 
+    def has_room_to_spare(self, tenant: str) -> bool:
+        """For jobs, which leave the last tenth of a tenant's trees to its other callers."""
+        limit = self._capacity.max_tenant_trees
+        return self._per_tenant[tenant] + self.resting_count.trees_of(tenant) < limit - limit // 10
+
     async def create_tree(
         self, root: Spawned, claims: Callable[[str], Sequence[Entry]], sources: Sequence[Original] = ()
     ) -> str | None:

@@ -11,6 +11,7 @@ from runtree.v1.run_service_pb2 import ListRunsResponse, RunFilter
 from runtree_projections import queries, read_models
 from runtree_projections.sql import Database
 from runtree_service.domain.commands.access import Caller
+from runtree_service.engine.reading.search_index import SearchIndex
 from runtree_service.engine.tasks import repeat
 from runtree_service.engine.waiting import Bell
 from runtree_service.lanes import REPLICA, in_lane
@@ -32,6 +33,7 @@ class Projector:
     def __init__(self, store: Store, log_grew: Bell) -> None:
         self.log_grew = log_grew
         self.position = 0
+        self.search_index = SearchIndex(store)
         self._store = store
         self.moved = Bell()
         self._lock = asyncio.Lock()
@@ -86,7 +88,21 @@ class Projector:
                 return answer
 
     async def page(self, caller: Caller, which: RunFilter, size: int, before: int) -> ListRunsResponse:
-        return await self.read(queries.page, caller.tenant, user_of(caller, which), which, size, before)
+        return await self.find(caller.tenant, user_of(caller, which), which, size, before)
+
+    async def find(
+        self, tenant: str, user: str | None, which: RunFilter, size: int, before: int
+    ) -> ListRunsResponse:
+        """A user of None reads the whole tenant."""
+        if not which.text:
+            return await self.read(queries.page, tenant, user, which, size, before)
+        query = partial(queries.page, self._store.db, tenant, user, which, size, before)
+        while True:
+            indexed = await self.search_index.catch_up()
+            await self.catch_up()
+            if page := await self.ask(partial(self.search_index.if_whole, query, indexed), self.position):
+                page.position = min(page.position, indexed)
+                return page
 
     async def read_soon(
         self, query: Callable[Concatenate[Database, P], T], *args: P.args, **kwargs: P.kwargs

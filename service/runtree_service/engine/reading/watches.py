@@ -1,5 +1,6 @@
 """Watches of many runs. One reader of all changes wakes only the watches that they may concern."""
 
+import asyncio
 import math
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
@@ -54,7 +55,30 @@ class Watches:
         self._filed: dict[str, dict[Trait, set[Watch]]] = {}
         self._position = 0  # Watches have been woken for all changes up to here, or have yet to look.
 
-    async def follow(
+    def follow(self, caller: Caller, which: RunFilter, position: int) -> AsyncGenerator[WatchRunsResponse]:
+        return (self._follow_search if which.text else self._follow)(caller, which, position)
+
+    async def _follow_search(
+        self, caller: Caller, which: RunFilter, position: int
+    ) -> AsyncGenerator[WatchRunsResponse]:
+        """Any commit may bring its words, so it looks whenever the log has moved."""
+        projector, index, user = self._projector, self._projector.search_index, user_of(caller, which)
+        while True:
+            rung, indexed = projector.moved.rung, await index.catch_up()
+            await projector.catch_up()
+            while position < indexed:
+                query = partial(queries.changes, self._db, caller.tenant, user, which, position)
+                found = await projector.ask(partial(index.if_whole, query, indexed), indexed)
+                if found is None:
+                    break
+                if found.runs or found.removed_run_ids:
+                    yield found
+                position = found.position
+            else:
+                await projector.moved.wait(rung)
+            await asyncio.sleep(BATCH_SECONDS)
+
+    async def _follow(
         self, caller: Caller, which: RunFilter, position: int
     ) -> AsyncGenerator[WatchRunsResponse]:
         projector, user = self._projector, user_of(caller, which)
@@ -86,12 +110,15 @@ class Watches:
                 return  # The read models are being built again.
             if not self._filed.keys() <= set(tenants):  # Another tenant has begun to watch.
                 continue
-            for tenant, run in found[0]:
-                self._ring(self._filed.get(tenant, {}), run)
+            for tenant, run, was_relabelled in found[0]:
+                self._ring(self._filed.get(tenant, {}), run, was_relabelled)
             self._position = found[1]
 
-    def _ring(self, filed: dict[Trait, set[Watch]], run: Run) -> None:
+    def _ring(self, filed: dict[Trait, set[Watch]], run: Run, was_relabelled: bool) -> None:
         run_id, spawned_at, traits = run.run_id, micros(run.spawn_time), _traits(run)
+        if was_relabelled:  # It may have had any value under these names.
+            named = {trait for each in filed.values() for watch in each for trait in watch.traits}
+            traits |= {trait for trait in named if trait[0] == "label" and trait[1] in run.labels}
         for trait in traits:
             for watch in filed.get(trait, ()):
                 if watch.quiet_until is None and watch.wants(run_id, spawned_at, traits):

@@ -111,6 +111,11 @@ class Blobs:
     def read(self, whose: Whose, blob_id: str) -> bytes:
         return b"".join(self.parts(self.find(whose, blob_id)))
 
+    def first_part(self, whose: Whose, blob_id: str) -> bytes:
+        """Unchecked, and empty if it is missing."""
+        blob = self.find(whose, blob_id)
+        return self.place(blob.is_outside).get(_names(blob.key, 1)[0]) or b""
+
     def doom_all_of(self, whose: Whose) -> None:
         """Whatever holds them, and uploads under way too. The next sweep deletes them."""
         with self.db.patience(), self.db.transaction(LOCK) as tx:

@@ -71,3 +71,7 @@ CREATE SEQUENCE hint_workers;
 
 -- Most files are compressed already, and trying again would cost more than all else in writing them.
 ALTER TABLE blob_parts ALTER COLUMN data SET STORAGE EXTERNAL;
+
+-- For the index of runs' words, which the server has split already. Its cost keeps the planner on that index.
+CREATE FUNCTION lexemes(words text) RETURNS tsvector LANGUAGE plpgsql IMMUTABLE STRICT COST 10000
+AS $$ BEGIN RETURN array_to_tsvector(string_to_array(btrim(words), ' ')); END $$;

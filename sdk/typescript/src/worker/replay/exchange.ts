@@ -56,6 +56,7 @@ export abstract class Exchange {
   protected readonly drawnAnew = new Map<string, Call>(); // By label, draws that replay had no record of.
   #unrecorded?: Call; // A step that began alone, so that the log does not have its number.
   protected lastState?: Action;
+  protected lastLabels?: Action;
   readonly quiet = new Quiet(() => this.#quiet());
   protected stuck?: NodeJS.Timeout;
   protected returning = false;
@@ -95,6 +96,8 @@ export abstract class Exchange {
   /** Code that turns out not to match must leave no trace, so replay holds its reports back. */
   report(report: Action): void {
     if (report.kind.case === "statePayload") this.lastState = action(report.kind);
+    if (report.kind.case === "label")
+      this.lastLabels = action({ case: "label", value: { labels: report.kind.value.labels } });
     if (this.replaying || ((this.held.size || this.quiet.waits) && !report.during)) this.held.add(report);
     else this.send(report);
   }

@@ -140,6 +140,7 @@ export class Journal extends DiscreetExchange {
     this.release();
     // Reports are skipped by their count, which an edit may have changed.
     if (this.lastState) this.send(this.lastState);
+    if (this.lastLabels) this.send(this.lastLabels);
     this.close(last);
   }
 }

@@ -1,0 +1,1 @@
+"""Feeds the log to the index of words."""
