@@ -27,6 +27,7 @@ from benchmarks.replicas import replicas
 from benchmarks.report import chart, misses, table
 from benchmarks.retries import retries
 from benchmarks.sandbox import sandbox
+from benchmarks.searching import bulk, indexing, search
 from benchmarks.simulation import simulation
 from benchmarks.sizes import shapes, stored
 from benchmarks.streaming import streaming
@@ -44,6 +45,9 @@ WORKLOADS = {
         repair,
         queues,
         retries,
+        bulk,
+        search,
+        indexing,
         replicas,
         database,
         streaming,

@@ -37,7 +37,9 @@ def embed(db):
 
 
 async def by_customer(client):
-    return {row.label_value: row.usage.cost_micros for row in (await client.usage("label", label="customer")).rows}
+    return {
+        row.label_value: row.usage.cost_micros for row in (await client.usage("label", label="customer")).rows
+    }
 
 
 async def test_usage_counts_under_a_label_from_then_on_through_segments_prunes_and_rebuilds(new_db):

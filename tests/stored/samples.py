@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psycopg
 
+from runtree_projections.search import FTS
 from tests.support.postgres import binaries
 from tests.support.server import sql
 
@@ -18,7 +19,8 @@ HERE = Path(__file__).parent
 def dump(url):
     if url.startswith("sqlite"):
         with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection:
-            return "\n".join(connection.iterdump()) + "\n"
+            # Python's dump of a virtual table cannot be restored. A server builds the index again.
+            return "\n".join(line for line in connection.iterdump() if FTS not in line[:200]) + "\n"
     command = [binaries() / "pg_dump", "--inserts", "--no-owner", "--schema=runtree", url]
     # Without its headings and the commands that only psql knows.
     return re.sub(r"^(--.*|\\.*)?\n", "", subprocess.check_output(command, text=True), flags=re.MULTILINE)

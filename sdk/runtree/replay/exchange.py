@@ -23,6 +23,7 @@ from runtree.tasks.scope import Scope
 from runtree.tasks.unwinding import is_cleaning_up
 from runtree.v1.action_pb2 import Action, Outcome
 from runtree.v1.event_pb2 import Mismatch
+from runtree.v1.label_pb2 import Labelled
 from runtree.v1.worker_service_pb2 import RecordedCall, RunUpdate
 
 # How long a fork gives a branch that may yet make a call which can be reused, as after a wait for a thread.
@@ -106,7 +107,7 @@ class Exchange(ABC):
         if action.HasField("state_payload"):
             self._last_state = Action(state_payload=action.state_payload)
         elif action.HasField("label"):
-            self._last_labels = Action(label={"labels": action.label.labels})
+            self._last_labels = Action(label=Labelled(labels=action.label.labels))
         if self._replaying:
             self._held.append(action)
         else:
