@@ -1,15 +1,17 @@
 """Limits for each user, tenant or label, and the queue of an agent that names a limit."""
 
 import asyncio
+import tomllib
 from contextlib import AsyncExitStack
 
 import pytest
 
 import runtree
-from runtree import Spec, Status, agent, step, testing
+from runtree import Spec, Status, ToolContext, agent, step, testing, tool
 from runtree.errors import SetupError
 from runtree_service.engine import limits
 from tests.support.in_process import rests
+from tests.support.provider import Provider, Reply
 from tests.support.server import sql
 from tests.support.waiting import all_events, eventually, kind, reaches, status
 
@@ -266,3 +268,28 @@ async def test_an_agent_file_must_name_a_limit_that_exists(tmp_path):
     with pytest.raises(SetupError, match=r"writer.*there is no limit 'dsk'"):
         async with testing.serve(agents=tmp_path, limits={"desk": ONE}):
             pass
+
+
+async def test_an_agent_files_runs_queue_and_its_model_and_tools_count_under_the_users_key(sqlite, tmp_path):
+    (tmp_path / "writer.md").write_text("---\nlimit: desk\ntools: lookup\n---\nWrite.")
+    begun, go = [], asyncio.Event()
+
+    @tool(limit="desk")
+    async def lookup(ctx: ToolContext) -> str:
+        begun.append(ctx.user)
+        await go.wait()
+        return "it"
+
+    def reply(request):
+        return Reply("Done.") if request.said("tool") else Reply(calls=[("lookup", {})])
+
+    with Provider(reply) as provider:
+        settings = tomllib.loads(provider.config) | {"limits": {"desk": ONE | {"per": "user"}}}
+        for model in settings["models"].values():
+            model["limit"] = "desk"
+        async with runtree.embed(lookup, db=sqlite, agents=tmp_path, **settings) as engine:
+            runs = [await engine.as_user("acme", user).start("writer", "Go") for user in "aab"]
+            await eventually(lambda: sorted(begun) == ["a", "b"])
+            await queued(runs[1])
+            go.set()
+            assert [(await run.result()).final_text for run in runs] == ["Done."] * 3
