@@ -50,6 +50,10 @@ def lasting(tenant: str, user: str | None, which: RunFilter) -> Iterator[Conditi
     for column in ("schedule", "conversation", "forked_from"):
         if value := getattr(which, column):
             yield indexed(f"{column} = ? AND {column} <> ''", value)
+    if which.rehearsals:
+        yield indexed("rehearsal > 0")
+    elif not (which.parent_run_id or which.run_id_prefix or which.HasField("usage")):
+        yield Condition(Sql("rehearsal = 0"))
     if which.has_conversation:
         yield indexed("length(conversation) > 0")
     if prefix := which.run_id_prefix:  # A tilde sorts after all that an id is made of.

@@ -24,6 +24,7 @@ CREATE TABLE {RUNS} (
     schedule text COLLATE "C" NOT NULL,
     conversation text COLLATE "C" NOT NULL,
     forked_from text COLLATE "C" NOT NULL,
+    rehearsal bigint NOT NULL,
     spawned_at bigint NOT NULL,
     spawn_position bigint NOT NULL,
     status bigint NOT NULL,
@@ -43,6 +44,7 @@ CREATE INDEX {RUNS}_by_parent ON {RUNS} (parent_run_id, tenant, spawn_position);
 CREATE INDEX {RUNS}_by_schedule ON {RUNS} (tenant, schedule, spawn_position) WHERE schedule <> '';
 CREATE INDEX {RUNS}_by_conversation ON {RUNS} (tenant, conversation, spawn_position) WHERE conversation <> '';
 CREATE INDEX {RUNS}_by_original ON {RUNS} (tenant, forked_from, spawn_position) WHERE forked_from <> '';
+CREATE INDEX {RUNS}_rehearsed ON {RUNS} (tenant, spawn_position) WHERE rehearsal > 0;
 CREATE INDEX {RUNS}_in_conversations ON {RUNS} (tenant, spawn_position) WHERE length(conversation) > 0;
 CREATE INDEX {RUNS}_with_questions ON {RUNS} (tenant, spawn_position) WHERE open_questions > 0;
 CREATE INDEX {RUNS}_by_error ON {RUNS} (tenant, error_reason, spawn_position) WHERE error_reason <> '';
@@ -60,7 +62,7 @@ CREATE INDEX {LABELS}_by_value ON {LABELS} (label_tenant, name, value, label_pos
 """
 _COLUMNS = (
     "run_id, parent_run_id, tenant, user_name, agent, schedule, conversation, spawned_at, spawn_position, "
-    "error_reason, retried, status, open_questions, position, summary, model, forked_from"
+    "error_reason, retried, status, open_questions, position, summary, model, forked_from, rehearsal"
 )
 _UPDATE = (
     "ON CONFLICT (run_id) DO UPDATE SET status = excluded.status, open_questions = excluded.open_questions, "
@@ -92,7 +94,7 @@ def write(tx: Transaction, batch: Batch) -> None:
         spawned = (micros(run.spawn_time), spawn_position)
         outcome = (_indexable(run.error_reason), int(bool(run.retried_by)))
         changing = (run.status, run.open_questions, at, run.SerializeToString())
-        rows.append((*fixed, *spawned, *outcome, *changing, model, run.forked_from))
+        rows.append((*fixed, *spawned, *outcome, *changing, model, run.forked_from, int(run.rehearsal)))
     tx.insert(RUNS, _COLUMNS, rows, _UPDATE)
     labelled = {e.run_id for kind in ("spawned", "labelled", "continued") for _, e in batch.of_kind[kind]}
     labels = [

@@ -112,6 +112,8 @@ def _spawned(event: RunEvent) -> Run:
         run.labels.update(spec.labels)
     if terms.HasField("fork"):
         run.forked_from, run.forked_at_sequence = terms.fork.run_id, terms.fork.at_sequence
+    if terms.rehearsal:
+        run.rehearsal = True
     if spec.HasField("budget"):
         run.budget.CopyFrom(spec.budget)
     return run

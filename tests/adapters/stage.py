@@ -23,11 +23,11 @@ ROOMY = Budget(max_tokens=1_000_000)
 SMALL_WINDOW = 1500  # Of the model "house", whose template also wants roles to alternate.
 
 
-def obediently(request):
+def obediently(request, instead=""):
     """For `tag a,b $o` it looks up a and b at once, then refunds o, then says the tag and the results."""
     said = transcript(request)
     asked = max(n for n, each in enumerate(said) if each.role == "user")
-    prompt, since = said[asked].texts[-1], said[asked:]
+    prompt, since = instead or said[asked].texts[-1], said[asked:]
     offered = [tool.get("function", tool)["name"] for tool in request.body.get("tools") or ()]
     if not offered:
         return "They looked things up."

@@ -292,3 +292,25 @@ async def test_a_crash_at_any_commit_repeats_no_recorded_call(stage, agent, prom
         assert prompts(remembered) == [prompt, "Next"], commit
         assert [each.texts for each in transcript(remembered)][-2] == [answer], commit
     assert commit > 8
+
+
+@both_ways
+async def test_a_rehearsal_asks_the_model_anew_and_takes_tools_and_approvals_from_the_record(stage, stream):
+    def rehearse_as(prompt):
+        def answer(request):
+            reply = obediently(request, prompt)
+            if isinstance(reply, Reply):
+                reply.ids = [f"call_{uuid.uuid4().hex[:8]}" for _ in reply.calls]
+            return reply
+
+        stage.reset()
+        stage.provider.answer = answer
+        return run.fork(rehearsal=True)
+
+    run = await stage.start("Go a,b $o", stream=stream)
+    await stage.result(run, approving=True)
+    result = await stage.result(await rehearse_as("Anew $o b a"))
+    assert (result.final_text, len(stage.provider.requests), stage.shop.calls) == ("Anew A B O=5", 4, [])
+    for prompt, words in {"Go c": "look_up", "Go a a": "look_up", "Go $p": "refund"}.items():
+        result = await stage.result(await rehearse_as(prompt))
+        assert (result.stop_reason, words in result.error.message, stage.shop.calls) == ("diverged", True, [])

@@ -7,7 +7,7 @@ ORDERS = {
 }
 
 
-@tool(safe_to_repeat=True)
+@tool(read_only=True)
 async def find_order(order: int) -> dict:
     """Says what an order holds, and what was paid and refunded."""
     if order not in ORDERS:

@@ -37,14 +37,19 @@ class Identity(TypedDict, total=False):
     old_digest: Callable[[], OldDigest]  # For an adapter that has records in store format 2.
 
 
-async def step(name: str, body: Callable[[], Any], **identity: Unpack[Identity]) -> Any:
+async def step(
+    name: str, body: Callable[[], Any], *, read_only: bool = False, **identity: Unpack[Identity]
+) -> Any:
     """For work that is neither a model's nor a tool's. It gives what `body` does, as JSON decodes that."""
-    return await _record(name, body, ONCE, None, identity)
+    return await _record(name, body, Policy(read_only=read_only), None, identity)
 
 
-async def passage(name: str, body: Callable[[], Awaitable[object]]) -> Any:
-    """For code that makes steps and asks questions. Once it has given its JSON data, replay skips it."""
-    return await (body() if in_step() else passages.run_or_skip(running.get().journal, name, body))
+async def passage(name: str, body: Callable[[], Awaitable[object]], *, read_only: bool = False) -> Any:
+    """For code that makes steps and asks questions. Once it has given its JSON data, replay skips it.
+
+    `read_only` says that it has no effect but through those, so a rehearsal may run it.
+    """
+    return await (body() if in_step() else passages.run_or_skip(running.get().journal, name, body, read_only))
 
 
 async def model_call(
@@ -97,7 +102,16 @@ async def tool_call(
     text = running.get().journal.secrets.masked(arguments_as_json(arguments))
     about = StepFinished(tool=_storable(tool), tool_call_id=_storable(call_id), tool_arguments=text)
     identity.setdefault("known_by", {"tool": tool, "arguments": arguments, "id": call_id})
-    return await _record(name or tool, run, marks_of(function).policy if function else ONCE, about, identity)
+    policy = marks_of(function).policy if function else ONCE
+    # Inside a step it has no step of its own, at which a rehearsal would stop it.
+    if in_step() and running.get().ctx.is_rehearsal and not policy.read_only:
+        raise refusal("DIVERGED", f"it would have run the tool {tool} with {text}, which is not read_only")
+    return await _record(name or tool, run, policy, about, identity)
+
+
+def is_read_only(function: Callable[..., Any] | None) -> bool:
+    """Whether @step says so of a user's function."""
+    return function is not None and marks_of(function).policy.read_only
 
 
 def arguments_as_json(arguments: object) -> str:

@@ -27,6 +27,7 @@ class PolicyOptions(TypedDict, total=False):
     timeout: float | None
     limit: str
     retry_on: Errors
+    read_only: bool
 
 
 class AttemptTimeout(TimeoutError):
@@ -41,6 +42,7 @@ class Policy:
     timeout: float | None = None
     limit: str = ""
     retry_on: Errors = Exception
+    read_only: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.attempts, int) or self.attempts < 1:
@@ -51,6 +53,8 @@ class Policy:
             raise ValueError(f"timeout must be a number of seconds above 0, not {self.timeout!r}")
         if not isinstance(self.limit, str):
             raise TypeError("limit must be the name of a [limits.NAME] table")
+        if not isinstance(self.read_only, bool):
+            raise TypeError(f"read_only must be True or False, not {self.read_only!r}")
         kinds = self.retry_on if isinstance(self.retry_on, tuple) else (self.retry_on,)
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
             raise TypeError("retry_on must be an exception class, or a tuple of them")
@@ -103,6 +107,7 @@ def step(
 
     It gets up to `attempts` tries, of at most `timeout` seconds each, while it raises one of `retry_on`.
     `limit` names a [limits.NAME] table of the server's settings.
+    `read_only` says that it has no effect, so a rehearsal may run it.
     `depends_on` names the only arguments that replay and retries know the step by.
     """
     policy = Policy(**options)

@@ -320,9 +320,14 @@ class RunHandle(Generic[Out]):
         model: str = "",
         max_wall_seconds: float | None = None,
         idempotency_key: str = "",
+        rehearsal: bool = False,
     ) -> "RunHandle[Out]":
-        """Starts a new tree that reuses this one's work: all of it, or what had settled by `at_sequence`."""
+        """Starts a new tree that reuses this one's work: all of it, or what had settled by `at_sequence`.
+
+        A `rehearsal` makes the model calls anew, takes all else from the record, and has no effect.
+        """
         request = rpc.ForkRunRequest(
+            rehearsal=rehearsal,
             at_sequence=at_sequence,
             budget=budget,
             model=model,

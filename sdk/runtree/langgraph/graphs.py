@@ -96,7 +96,7 @@ async def _with_ids(input: Any, keys: list[str]) -> Any:
 
     for key in keys if isinstance(input, dict) else ():
         if isinstance(said := input.get(key), list) and not all(each.id for each in said):
-            mark = await here().once("ids", lambda _: adapters.passage("ids", draw))
+            mark = await here().once("ids", lambda _: adapters.passage("ids", draw, read_only=True))
             named = [each.model_copy(update={"id": each.id or f"{mark}-{n}"}) for n, each in enumerate(said)]
             input = input | {key: named}
     return input

@@ -56,6 +56,8 @@ class Recorded(Runnable[Any, Any]):
     ) -> None:
         self.name, self._label, self._inner, self._message_keys = name, name, inner, message_keys
         self._waits = waits and not (isinstance(inner, Pregel) or is_the_frameworks(inner))
+        function = getattr(inner, "func", None) or getattr(inner, "afunc", None)
+        self._read_only = not self._waits or adapters.is_read_only(function)
         self._is_sync = getattr(getattr(inner, "afunc", None), "func", None) is run_in_executor
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
@@ -69,13 +71,13 @@ class Recorded(Runnable[Any, Any]):
 
         async def body(path: Path) -> object:
             if self._waits:
-                await adapters.step(f"begin {self._label}", tools.nothing)
+                await adapters.step(f"begin {self._label}", tools.nothing, read_only=True)
             result = await interrupts.answering(path, config, partial(self._work, input))
             return [uuid4().hex[:12], values.dump(with_messages(result, self._message_keys))]
 
         async def record(path: Path) -> Any:
             with adapters.section(self._label, known_by):
-                return await adapters.passage(self._label, partial(body, path))
+                return await adapters.passage(self._label, partial(body, path), read_only=self._read_only)
 
         mark, result = await here().once((self._label, *known_by.values()), record)
         run.marks ^= int(mark, 16)

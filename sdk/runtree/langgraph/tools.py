@@ -33,6 +33,8 @@ async def arun(tool: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> An
     known_by = {"arguments": (gist := values.gist(arguments)), "id": call_id}
     record = partial(adapters.tool_call, tool.name, arguments, call_id=call_id, known_by=known_by)
 
+    is_rehearsal = bool((ctx := adapters.current()) and ctx.is_rehearsal)
+
     async def work(config: RunnableConfig) -> object:
         run = partial(_run if is_sync else _arun, tool, tool_input, *args, config=config, **kwargs)
         try:
@@ -49,11 +51,11 @@ async def arun(tool: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> An
 
     async def as_passage(path: Path) -> Any:
         async def body() -> object:
-            await adapters.step(f"begin {tool.name}", nothing)
+            await adapters.step(f"begin {tool.name}", nothing, read_only=True)
             return await interrupts.answering(path, config, work)
 
-        outcome = await adapters.passage(tool.name, body)
-        return await record(lambda: outcome)
+        outcome = await adapters.passage(tool.name, body, read_only=adapters.is_read_only(function))
+        return outcome if is_rehearsal else await record(lambda: outcome)
 
     async def call(path: Path) -> Any:
         with adapters.section(f"the tool {tool.name}", known_by):
@@ -67,7 +69,21 @@ async def arun(tool: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> An
             for kind, at, text in errors
         ]
         raise ValidationError.from_exception_data(title, details)
-    return values.load(outcome["result"])
+    return values.load(_answering(call_id, outcome["result"]) if is_rehearsal else outcome["result"])
+
+
+def _answering(call_id: str, data: Any) -> Any:
+    """A rehearsal has the result from a call with another id."""
+    if isinstance(data, list):
+        return [_answering(call_id, each) for each in data]
+    if isinstance(data, dict):
+        is_reply = data.get("type") == "tool" and "tool_call_id" in data
+        return (
+            data | {"tool_call_id": call_id}
+            if is_reply
+            else {k: _answering(call_id, v) for k, v in data.items()}
+        )
+    return data
 
 
 async def nothing() -> None:

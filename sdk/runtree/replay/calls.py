@@ -57,6 +57,7 @@ class Call:
     attempt: Callable[["Call"], Awaitable[Action]] | None = None
     limit: str = ""
     reads_its_key: bool = False
+    read_only: bool = False
     about: StepFinished | None = None  # What the record of a framework's model or tool call says of it.
     # Other ways in which it may be on record: as format 2 knew it, and as it was without `depends_on`.
     old_digest: Callable[[], OldDigest] | None = None
@@ -157,5 +158,7 @@ def request(steps: list[Call]) -> Action:
             call_key=step.key,
             original_key=step.twin.original_key if step.twin else "",
             opaque=step.arguments.opaque,
+            read_only=step.read_only,
+            about=step.about,
         )
     return action

@@ -103,14 +103,17 @@ class Journal(DiscreetExchange):
             raise
         return outcome
 
-    def draw(self, call: Call, fresh: str) -> str:
+    def draw(self, call: Call, fresh: str, inherits: bool = True) -> str:
         """A call that needs no answer. It gives what the log or the original has, or else records `fresh`."""
         if record := self._look_up(call):
             self._stir()
             return record.drawn
         if self._replaying:
             self._drawn_anew.add(call.label)
-        call.number, value = self.history.new_number(call), call.twin.drawn if call.twin else fresh
+        call.number, value = (
+            self.history.new_number(call),
+            call.twin.drawn if call.twin and inherits else fresh,
+        )
         self.report(call.name(Action(draw=Drawn(value=value))))
         return value
 
@@ -118,7 +121,8 @@ class Journal(DiscreetExchange):
         """Whether this run, or the one that it is a fork of, got beyond this point before the patch."""
         if self.history.unmatched or self.history.has(patch):
             return not self.history.has(patch)
-        return self._originals is not None and self._originals.has_passed(patch)
+        originals = None if self.assignment.rehearsal else self._originals  # It is for today's code.
+        return originals is not None and originals.has_passed(patch)
 
     def step_key(self, number: int) -> str:
         """For a step that is at work."""

@@ -22,14 +22,18 @@ STEP = "the step "
 MAX_INLINE_CHARS = 16 * 1024
 
 
-async def run_or_skip(journal: Journal, name: str, body: Callable[[], Awaitable[object]]) -> Any:
+async def run_or_skip(
+    journal: Journal, name: str, body: Callable[[], Awaitable[object]], read_only: bool
+) -> Any:
     end = Call(f"the result of {name[:100]!r}")
     journal.keys.give(end)
-    if record := journal.history.find(end.key) or (journal.originals and journal.originals.find(end.key)):
+    if record := journal.history.find(end.key) or _in_original(journal, end.key):
         keys, *inline = from_json(text := record.drawn)
         last = await _skip(journal, keys)
         journal.draw(end, text)
         return inline[0] if inline else from_json(last.step.value)
+    if journal.assignment.rehearsal and not read_only:  # No record has this step, so the run ends at it.
+        await journal.call(Call(f"the code of {name[:100]!r}", attempt=_never))
     made: list[Call | str] = []
     token = passages.set((*passages.get(), made))
     try:
@@ -41,8 +45,20 @@ async def run_or_skip(journal: Journal, name: str, body: Callable[[], Awaitable[
     finally:
         passages.reset(token)
     keys = to_json([each if isinstance(each, str) else each.recorded_key for each in made], "keys")
-    journal.draw(end, f"[{keys}]" if is_large else f"[{keys},{result}]")
+    journal.draw(end, f"[{keys}]" if is_large else f"[{keys},{result}]", inherits=False)
     return from_json(result)
+
+
+def _in_original(journal: Journal, key: str) -> RecordedCall | None:
+    """A rehearsal is not given the records of model and tool calls, and skips no passage that made one."""
+    if not (originals := journal.originals) or not (record := originals.find(key)):
+        return None
+    is_whole = not journal.assignment.rehearsal or all(map(originals.find, from_json(record.drawn)[0]))
+    return record if is_whole else None
+
+
+async def _never(call: Call) -> Action:
+    raise RuntimeError(f"{call.label} must not run, and yet it is due")
 
 
 async def _store(journal: Journal, name: str, result: str) -> str:
@@ -50,7 +66,7 @@ async def _store(journal: Journal, name: str, result: str) -> str:
         return Action(step=StepFinished(name=name[:100], value=result.encode()))
 
     # Opaque, so that a fork in which the passage has run again does not get the old result.
-    call = Call(f"{STEP}for {name}", NO_ARGUMENTS._replace(opaque=True), attempt=give)
+    call = Call(f"{STEP}for {name}", NO_ARGUMENTS._replace(opaque=True), attempt=give, read_only=True)
     if (step := (await journal.call(call)).step).HasField("error"):
         raise exceptions.rebuild(step)
     return step.value.decode()
@@ -69,9 +85,6 @@ async def _skip(journal: Journal, keys: list[str]) -> Outcome:
 
 
 def _again(record: RecordedCall) -> Call:
-    async def never(call: Call) -> Action:
-        raise RuntimeError(f"{record.call_label} has an outcome on record, and yet it is due")
-
     looks, parts = record.call_digest[:PART_BYTES], record.call_digest[PART_BYTES:]
     arguments = NO_ARGUMENTS._replace(looks=looks, parts=parts)
-    return Call(record.call_label, arguments, attempt=never, key=record.call_key)
+    return Call(record.call_label, arguments, attempt=_never, key=record.call_key)

@@ -75,6 +75,11 @@ class Context(Transparent):
         """Who started the tree."""
         return self._journal.assignment.user
 
+    @property
+    def is_rehearsal(self) -> bool:
+        """For code outside steps, which a rehearsal runs like any replay."""
+        return self._journal.assignment.rehearsal
+
     @cached_property
     def labels(self) -> Mapping[str, str]:
         """The run's own, and those that it inherits."""
@@ -353,6 +358,7 @@ class Context(Transparent):
             return Action(step=record)
 
         call.label, call.attempt, call.limit = f"the step {name!r}", attempt, policy.limit
+        call.read_only = policy.read_only
         step = (await self._journal.call(call)).step
         if step.HasField("error"):
             raise exceptions.rebuild(step)

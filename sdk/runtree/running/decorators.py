@@ -79,7 +79,7 @@ def tool(
 ) -> FunctionTool | Callable[[Callable[..., Any]], FunctionTool]:
     """Offers a function, sync or async, to model agents, described by its docstring and annotations.
 
-    A call that a crash interrupts runs again only if the tool is `safe_to_repeat`.
+    A call that a crash interrupts runs again only if the tool is `safe_to_repeat` or `read_only`.
     With `approval`, a call waits for a person: always, or if that predicate holds for the dict of its
     arguments. Without `self_approval`, that person must be someone other than the run's user.
     The other options are those of `step`.
@@ -88,6 +88,7 @@ def tool(
         raise TypeError("self_approval=False needs `approval` too")
 
     def define(function: Callable[..., Any]) -> FunctionTool:
-        return FunctionTool(function, safe_to_repeat, approval, self_approval, Policy(**options))
+        policy = Policy(**options)
+        return FunctionTool(function, safe_to_repeat or policy.read_only, approval, self_approval, policy)
 
     return define(function) if function else define

@@ -51,7 +51,7 @@ async def _once(journal: Journal, call: Call, today: Any) -> Any:
     async def keep(_: Call) -> Action:
         return Action(step=record)
 
-    call.attempt = keep
+    call.attempt, call.read_only = keep, True
     return from_json((await journal.call(call)).step.value)
 
 

@@ -101,10 +101,13 @@ export class RunHandle {
     await this.#connection.call((runs) => runs.resumeRun({ runId: this.runId }), signal);
   }
 
-  /** Starts a new tree that reuses this one's work: all of it, or what had settled by `atSequence`. */
+  /**
+   * Starts a new tree that reuses this one's work: all of it, or what had settled by `atSequence`.
+   * A `rehearsal` makes the model calls anew, takes all else from the record, and has no effect.
+   */
   async fork(
     options: With<
-      { atSequence?: number | bigint } & Pick<
+      { atSequence?: number | bigint; rehearsal?: boolean } & Pick<
         specs.Options,
         "budget" | "model" | "maxWallSeconds" | "idempotencyKey"
       >
@@ -115,6 +118,7 @@ export class RunHandle {
       atSequence: specs.toInt64(options.atSequence ?? 0, "at_sequence"),
       budget: specs.toBudget(options.budget),
       model: options.model,
+      rehearsal: options.rehearsal,
       maxWallSeconds: options.maxWallSeconds,
       idempotencyKey: options.idempotencyKey || specs.newKey(),
     };

@@ -12,6 +12,7 @@ from runtree.errors.secrets import known_secrets
 from runtree.replay.calls import Wait
 from runtree.v1.store_pb2 import SecretNews
 from runtree.values.secrets import check_name
+from runtree_service.domain.lifecycle import effects
 from runtree_service.domain.questions import secrets
 from runtree_service.engine.running.execution import Execution
 from runtree_service.engine.tasks import RETRY_SECONDS
@@ -25,7 +26,7 @@ async def find(execution: Execution, name: str, during: int = 0) -> str | Wait:
     run, news = execution.run, SecretNews(name=name, during=during)
 
     async def tell_run() -> bool:
-        asked = execution.decide(secrets.need, news, execution.rules)
+        asked = execution.decide(effects.need_secret, news, execution.rules)
         if asked:
             await execution.cleared(even_if_done=True)
         return asked

@@ -193,7 +193,10 @@ class RunService:
 
     async def _command(self, command: Command, caller: Caller, kind: type[Response]) -> Response:
         reader = self._readers.of(command.run_id)
-        await reader.require_own(caller)
+        if command.HasField("cancel") and (root := await reader.root()).rehearsal:
+            caller.require_may_rehearse(root, command.run_id)
+        else:
+            await reader.require_own(caller)
         reply = await self._commands.send(command)
         if reply.HasField("response"):
             return kind.FromString(reply.response)

@@ -1,4 +1,4 @@
-"""`runtree retry` and `runtree fork`."""
+"""`runtree retry`, `runtree fork` and `runtree rehearse`."""
 
 import sys
 from typing import Annotated, Any
@@ -107,6 +107,33 @@ async def fork(
     async with await connect(server, token, tls) as client:
         handle = await client.handle(run_id).fork(
             at_sequence=at,
+            model=model,
+            budget=_budget(max_tokens, max_cost_micros),
+            max_wall_seconds=max_wall_seconds,
+            idempotency_key=key,
+        )
+        await _see_through(handle, run_id, detach, as_json)
+
+
+@app.command()
+@command
+async def rehearse(
+    run_id: Root,
+    model: Model = "",
+    key: Key = "",
+    detach: Detach = False,
+    max_wall_seconds: Wall = None,
+    max_tokens: Tokens = 0,
+    max_cost_micros: Cost = 0,
+    as_json: Json = False,
+    server: Server = DEFAULT_SERVER,
+    token: Token = "",
+    tls: Tls = "",
+) -> None:
+    """Run an ended tree again on today's code and prompts, with no effect. Exits as `run` does."""
+    async with await connect(server, token, tls) as client:
+        handle = await client.handle(run_id).fork(
+            rehearsal=True,
             model=model,
             budget=_budget(max_tokens, max_cost_micros),
             max_wall_seconds=max_wall_seconds,

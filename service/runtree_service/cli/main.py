@@ -26,6 +26,7 @@ from runtree_service.cli import (
 )
 from runtree_service.cli import files as file_commands
 from runtree_service.cli.chat import command as chat
+from runtree_service.cli.evals import command as evals
 
 app = typer.Typer(
     help="Runs trees of AI agents durably.",
@@ -37,6 +38,7 @@ for commands in (runs.app, chat.app, talk.app, forks.app, transcript.app, usage.
     app.add_typer(commands)
 app.add_typer(deleting.app)
 app.add_typer(diff.app)
+app.add_typer(evals.app)
 app.add_typer(mcp.app)
 app.add_typer(file_commands.app, name="file")
 app.add_typer(schedules.app, name="schedule")

@@ -64,6 +64,8 @@ def counted(count: int, noun: str) -> str:
 
 def origin(run: Run) -> str:
     """How it came from another tree, if it did."""
+    if run.rehearsal and run.forked_from:
+        return f"rehearsal of {run.forked_from}"
     if run.forked_at_sequence:
         return f"fork of {run.forked_from} at {run.forked_at_sequence}"
     return f"retry of {run.forked_from}" if run.forked_from else "reused" * run.reused

@@ -174,6 +174,7 @@ async def watch(
 async def list_runs(
     which: Which,
     children: Annotated[bool, typer.Option("--children", help="Children too, not only roots.")] = False,
+    rehearsals: Annotated[bool, typer.Option("--rehearsals", help="Only rehearsals.")] = False,
     limit: Annotated[int, typer.Option(min=1, help="How many.")] = 30,
     as_json: Json = False,
     server: Server = DEFAULT_SERVER,
@@ -183,7 +184,7 @@ async def list_runs(
     """List runs, newest first."""
     runs = []
     async with await connect(server, token, tls) as client:
-        async for found in client.list_runs(roots_only=not children, **which):
+        async for found in client.list_runs(roots_only=not children, rehearsals=rehearsals, **which):
             runs.append(found)
             if len(runs) == limit:
                 break

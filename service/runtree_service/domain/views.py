@@ -100,6 +100,7 @@ def summary(run: Run) -> Summary:
         conversation=terms.spec.conversation,
         forked_from=terms.fork.run_id,
         forked_at_sequence=terms.fork.at_sequence,
+        rehearsal=terms.rehearsal,
         reused=tally.is_reused(run),
         park_reason=run.parked.error.message if run.parked else "",
         queue_reason=queue_reason(run),
@@ -151,6 +152,7 @@ def assignment(run: Run) -> RunUpdate:
         update.memory.extend(run[memory.Memory].inherited)
     if run.is_forked:
         update.original_tree_ids.extend(originals.tree_ids(run))
+        update.rehearsal = terms.rehearsal
     return update
 
 

@@ -40,7 +40,9 @@ def _set_by(event: RunEvent, version_id: str) -> str:
 
 
 def _apply(tree: Tree, run: Run, event: RunEvent) -> None:
-    if version_id := _set_by(event, version_of(tree)):
+    if run.terms.rehearsal and event.tool_finished.changed_paths:  # It began before the original's edits.
+        tree.root[Workspace].version_id = event.tool_finished.workspace_id
+    elif version_id := _set_by(event, version_of(tree)):
         tree.root[Workspace].version_id = version_id
 
 

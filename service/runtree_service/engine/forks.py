@@ -45,8 +45,9 @@ class Forks:
     ) -> NewTree | str:
         """The new tree, or the id of the retry to rejoin. `only_once` rejoins one that has failed too."""
         store = self._store
-        await self._readers.of(request.run_id).require_own(caller)
-        tree_id, is_retry = request.run_id, not request.at_sequence
+        require = caller.require_may_rehearse if request.rehearsal else caller.require_may_change
+        require(await self._readers.of(request.run_id).root(), request.run_id)
+        tree_id, is_retry = request.run_id, not (request.at_sequence or request.rehearsal)
         forking.check(request, (await store.call(store.log.heads, [tree_id]))[tree_id])
         if only_once:
             if later := await store.call(store.log.retry_of, tree_id):
@@ -57,7 +58,7 @@ class Forks:
                 return tree_id
         size = await store.call(originals.size, store.db, tree_id, request.at_sequence)
         forking.check_size(size, self._rules)
-        if is_retry and await self._is_live(tree_id):
+        if not request.at_sequence and await self._is_live(tree_id):
             await self._readers.of(tree_id).until(forking.require_ended)
         sources = await store.call(originals.for_new_fork, store.db, tree_id, request.at_sequence)
         root = await schemas.patiently(forking.root_terms, request, sources, self._rules)

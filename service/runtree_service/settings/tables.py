@@ -140,6 +140,8 @@ class McpTable(Table):
     """The largest event in a stream from a server on HTTP."""
     safe_to_repeat: list[str] = []
     """Tools that may run again after a crash, beside those that it marks read-only or idempotent."""
+    read_only: list[str] = []
+    """Tools that have no effect, which a [rehearsal](../guides/evals.md) may call. Hints do not count."""
     approval: list[str] = []
     """Tools whose every call needs a person's approval, by name or by a glob such as `delete_*` or `*`."""
     limit: str = ""

@@ -51,6 +51,8 @@ export class Context {
   readonly tenant: string;
   /** Who started the tree. */
   readonly user: string;
+  /** For code outside steps, which a rehearsal runs like any replay. */
+  readonly isRehearsal: boolean;
   /** For the OpenAI or Anthropic SDK. Requests that it sends inside a step are held to the budgets. */
   readonly fetch: typeof fetch = meteredFetch;
   /** Whether the code has called `continueAsNew`. */
@@ -70,6 +72,7 @@ export class Context {
     this.params = (this.#valueOf(spec?.paramsPayload) ?? {}) as DataObject;
     this.files = spec?.files.map((file) => File.stored(file, this.#source)) ?? [];
     [this.tenant, this.user] = [tenant, user];
+    this.isRehearsal = journal.assignment.rehearsal;
   }
 
   /**
@@ -268,7 +271,7 @@ export class Context {
     this.#refuseInsideStep();
     const [journal, label] = [this.#journal, `${PATCH}'${shortName(name, "name")}'`];
     if (!this.#patches.has(name))
-      this.#patches.set(name, journal.isPatched(label, new StepCall(journal, label, () => true, {})));
+      this.#patches.set(name, journal.isPatched(label, new StepCall(journal, label, () => true, { readOnly: true })));
     return this.#patches.get(name)!;
   }
 

@@ -41,6 +41,8 @@ export interface StepOptions extends CallOptions {
   retryIf?: (error: unknown) => boolean;
   /** The name of a `[limits.NAME]` table in the server's settings. */
   limit?: string;
+  /** It has no effect, so a rehearsal may run it. */
+  readOnly?: boolean;
   /** Classes that its error comes back as, beside the built-in ones. */
   errors?: readonly exceptions.ErrorClass[];
 }
@@ -51,6 +53,7 @@ export type About = Partial<Pick<StepFinished, "modelCall" | "tool" | "toolCallI
 export class StepCall implements Step {
   readonly limit: string;
   readonly readsItsKey: boolean;
+  readonly readOnly: boolean;
 
   constructor(
     private readonly journal: Journal,
@@ -60,7 +63,7 @@ export class StepCall implements Step {
     readonly callers?: Callers,
     private readonly about?: About,
   ) {
-    checkNames(options, "dependsOn attempts timeoutSeconds retryIf limit errors output signal");
+    checkNames(options, "dependsOn attempts timeoutSeconds retryIf limit readOnly errors output signal");
     const { attempts = 1, timeoutSeconds = 1, limit = "", dependsOn = [], errors = [] } = options;
     checkWhole(attempts, "attempts", 1);
     if (!(timeoutSeconds > 0 && timeoutSeconds <= MAX_TIMEOUT_SECONDS)) {
@@ -72,6 +75,7 @@ export class StepCall implements Step {
     if (typeof limit !== "string") throw new TypeError("limit must be the name of a [limits.NAME] table");
     if (![dependsOn, errors].every(Array.isArray)) throw new TypeError("dependsOn and errors must be arrays");
     this.limit = limit;
+    this.readOnly = options.readOnly === true;
     this.readsItsKey = work.length > 0 && /\bkey\b/.test(String(work));
   }
 

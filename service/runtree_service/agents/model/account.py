@@ -49,7 +49,9 @@ class AgentAccount(Account):
 
     async def __aenter__(self) -> None:
         provider = self._provider
-        attempt = self._execution.attempt(MODEL_CALL, provider.limit, own=self._load or provider.permits)
+        attempt = self._execution.attempt(
+            MODEL_CALL, provider.limit, own=self._load or provider.permits, read_only=True
+        )
         await self._permits.enter_async_context(attempt)
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -34,6 +34,7 @@ from runtree_service.agents.model.window import Stated, Window
 from runtree_service.agents.model_book import ModelBook
 from runtree_service.agents.tools.tool import Tool
 from runtree_service.domain.budgets import reservations
+from runtree_service.domain.commands import rehearsals
 from runtree_service.domain.forks import messages, turns
 from runtree_service.domain.lifecycle import attempts, lifecycle
 from runtree_service.domain.talk import mailbox, transcript
@@ -133,7 +134,8 @@ class Loop:
         events = self._run[Transcript].events
         responses = [event.model_responded for event in events if event.HasField("model_responded")]
         closed = any(event.prompted.closing for event in events)
-        if self._run.is_forked and self._execution.decide(turns.follow):
+        is_followed = self._run.is_forked and not self._run.terms.rehearsal
+        if is_followed and self._execution.decide(turns.follow):
             return await asyncio.sleep(0)  # A long transcript must not hold the event loop.
         if not events or events[-1].HasField("prompted"):
             return await self._ask(len(responses) + 1, closing=closed)
@@ -186,6 +188,8 @@ class Loop:
     ) -> None:
         """The model has answered, or has run out of turns."""
         prompt = Prompted(closing=closing)
+        if self._run.terms.rehearsal and not mailbox.unread(self._run):
+            self._execution.decide(rehearsals.give_messages, has_answered=True)
         unseen = self._toolbox.delegation.unseen(only_owed=True)
         if mailbox.unread(self._run):  # It earns another turn, even past the last.
             prompt.MergeFrom(mailbox.for_model(self._run, self._reply_bytes, whole))
@@ -238,7 +242,9 @@ class Loop:
         if attempts.is_halted(self._run):  # First, so that it sees the messages which come meanwhile.
             await execution.until(lambda: not attempts.is_halted(self._run))
         if self._run.is_forked:
-            execution.decide(messages.copy_the_rest)
+            execution.decide(
+                rehearsals.give_messages if self._run.terms.rehearsal else messages.copy_the_rest
+            )
         if mailbox.unread(self._run):
             execution.decide(transcript.add, prompted=mailbox.for_model(self._run, self._reply_bytes, whole))
         request = self._request(closing)

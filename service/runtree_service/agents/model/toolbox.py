@@ -37,6 +37,7 @@ from runtree_service.domain.calls import retries, state
 from runtree_service.domain.calls.calls import Calls
 from runtree_service.domain.forks import messages, originals, turns
 from runtree_service.domain.forks import tools as past_tools
+from runtree_service.domain.lifecycle import effects
 from runtree_service.domain.rules.rules import ASK_TOOL, MESSAGE_TOOL, SPAWN_TOOLS
 from runtree_service.domain.talk import transcript
 from runtree_service.domain.talk.transcript import UNKNOWN_OUTCOME
@@ -136,6 +137,8 @@ class Toolbox:
         except Unavailable:
             raise
         except (ToolError, RuntreeError) as error:
+            if isinstance(error, RuntreeError) and self._execution.decide(effects.heed, error.to_proto()):
+                return await self._execution.cleared()
             result, failure = ToolResult(_fitted(masked(str(error)), max(room.each, 1000))), error
         return self.finish(call, replace(result, content=_fitted(note, room.each) + result.content), failure)
 
@@ -146,6 +149,8 @@ class Toolbox:
         """The others act on the tree itself, so a fork needs them done again."""
         if call.name == MESSAGE_TOOL and self._delegates(call):
             return messages.needs_no_resend(self._execution.live.tree, arguments["run_id"])
+        if self._execution.run.terms.rehearsal:
+            return call.name in self._tools or call.name == ASK_TOOL
         if result.workspace_id:
             return self._execution.decide(past_tools.stands_in_sandbox, result)
         is_ask = call.name == ASK_TOOL and past_tools.is_reused_turn(self._execution.run)
@@ -183,7 +188,9 @@ class Toolbox:
         while True:
             for name in tool.secrets:  # First, so that a wait for one holds nothing, and outlasts a crash.
                 await secrets.get(execution, name)
-            async with execution.attempt(call.id, tool.policy.limit, tool.queue) as permit:
+            async with execution.attempt(
+                call.id, tool.policy.limit, tool.queue, read_only=tool.read_only
+            ) as permit:
                 execution.decide(transcript.add, tool_started=call)
                 await execution.cleared()
                 value, raised = await tool.policy.attempt(

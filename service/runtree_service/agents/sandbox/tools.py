@@ -21,7 +21,8 @@ from runtree_service.domain.workspace import version_of
 from runtree_service.engine.running.execution import Execution
 from runtree_service.engine.values import through_outages
 
-NAMES = ("Read", "Glob", "Grep", "Write", "Edit", "Bash")
+READERS = ("Read", "Glob", "Grep")
+NAMES = (*READERS, "Write", "Edit", "Bash")
 DEFAULT_MILLISECONDS = 120_000
 MAX_COMMAND_BYTES = 100_000  # Linux takes 128 KiB in one argument.
 
@@ -35,7 +36,7 @@ def sandbox_tools(sandbox: Sandbox, places: Mapping[str, Path]) -> list[Tool]:
 def _tool(sandbox: Sandbox, name: str) -> Tool:
     """A call that is cut off has changed nothing, so each is safe to repeat."""
     described = from_function(getattr(Call(sandbox, Path()), name.lower()), True, name)
-    bind = described.bind
+    described, bind = replace(described, read_only=name in READERS), described.bind
     assert bind
 
     def for_run(execution: Execution) -> Tool:

@@ -84,10 +84,11 @@ class Server:
             tool.description or "",
             tool.input_schema,
             partial(self.call, tool.name),
-            safe_to_repeat=is_safe or tool.name in table.safe_to_repeat,
+            safe_to_repeat=is_safe or tool.name in (*table.safe_to_repeat, *table.read_only),
             approval=any(self._matches(glob, tool) for glob in table.approval),
             policy=Policy(timeout=table.timeout_seconds, limit=table.limit),
             listed_as=tool.name,
+            read_only=tool.name in table.read_only,
         )
 
     def _full_name(self, tool: types.Tool) -> str:

@@ -23,9 +23,9 @@ async def open_tools(
     found = [("sandbox", tool) for tool in sandboxed]
     if settings.workspace and not sandboxed:
         readers = file_tools(settings.workspace, settings.workspace_allow, settings.own_files())
-        found += [("workspace", tool) for tool in readers]
+        found += [("workspace", replace(tool, read_only=True)) for tool in readers]
     if folder.skills.offered():
-        found.append(("the skills", skill_tool(folder.skills, settings)))
+        found.append(("the skills", replace(skill_tool(folder.skills, settings), read_only=True)))
     for source, declared in folder.tools:
         try:
             tool = from_function(declared.function, declared.safe_to_repeat, deps=declared.deps)
@@ -37,6 +37,7 @@ async def open_tools(
                         approval=declared.approval,
                         self_approval=declared.self_approval,
                         policy=declared.policy,
+                        read_only=declared.policy.read_only,
                     ),
                 )
             )

@@ -52,6 +52,7 @@ class Tool:
     list_tools: ListTools | None = None  # It only stands for these, which differ from user to user.
     for_run: Callable[[Execution], "Tool"] | None = None  # It only stands for this, which has a tree's files.
     queue: Queue | None = None  # In which its calls take turns.
+    read_only: bool = False  # A rehearsal may call it.
 
     @property
     def flaw(self) -> str:

@@ -52,6 +52,8 @@ def _lacking(run: Run, needed: tuple[float, float]) -> list[str]:
 
 def _may_ask(run: Run, fields: list[str]) -> bool:
     budget, ceiling = usage.budget_of(run), run.terms.budget_ceiling
+    if run.terms.rehearsal:
+        return False
     if run.ended or not budget.ask or any(getattr(ceiling, f) == getattr(budget, f) for f in fields):
         return False
     earlier = (

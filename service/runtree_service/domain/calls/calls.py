@@ -36,6 +36,7 @@ class Call:
     step_key: str = ""  # If a retry has inherited it.
     approved_arguments: tuple[str, ...] = ()  # Those that may change, and leave it the same call.
     in_cleanup: bool = False
+    request: ev.StepsRequested.Step | None = None
 
 
 @dataclass(slots=True)
@@ -78,6 +79,8 @@ def request_steps(
     if not run.cleaning:
         tree.require_room(rules.limits)
     steps = {step.call: step for step in request.steps if step.call and step.call not in run[Calls].numbered}
+    for step in () if run.terms.rehearsal else steps.values():
+        step.ClearField("about")
     if steps:
         tree.record(run, steps_requested=ev.StepsRequested(steps=steps.values()))
     return list(steps.values())
@@ -181,6 +184,7 @@ def _cancelled(tree: Tree, run: Run, event: ev.RunEvent) -> None:
 def _steps_requested(tree: Tree, run: Run, event: ev.RunEvent) -> None:
     for step in event.steps_requested.steps:
         _add(run, step, event)
+        run[Calls].numbered[step.call].request = step
         requested(run, step.call)
 
 

@@ -21,7 +21,7 @@ def is_above_policy(run: Run, expected: Estimate) -> bool:
 
 def ask_about_held(tree: Tree, run: Run, rules: Rules) -> None:
     """Also at adoption, since a batch that was held in format 1 has no question yet."""
-    if run.paused and not run.ended:
+    if run.paused and not (run.ended or run.terms.rehearsal):
         asked = {each.call for each in questions.open_ones(run, pb.QUESTION_KIND_FAN_OUT)}
         for batch in run[Family].backlog:
             if (

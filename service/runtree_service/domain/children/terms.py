@@ -18,10 +18,11 @@ _NO_POLICY = SpawnPolicy()
 DEFAULTED = ("model", "output_schema", "max_wall_seconds", "budget")
 
 
-def for_root(spec: RunSpec, rules: Rules, tenant: str, user: str) -> ev.Spawned:
+def for_root(spec: RunSpec, rules: Rules, tenant: str, user: str, rehearsal: bool = False) -> ev.Spawned:
     given = {field.name.removesuffix("_payload") for field, _ in spec.ListFields()}
     defaulted = [field for field in DEFAULTED if field not in given]
-    return _freeze(ev.Spawned(spec=spec, tenant=tenant, user=user, defaulted=defaulted), None, rules)
+    terms = ev.Spawned(spec=spec, tenant=tenant, user=user, defaulted=defaulted, rehearsal=rehearsal)
+    return _freeze(terms, None, rules)
 
 
 class Siblings:
@@ -53,7 +54,7 @@ def for_child(spec: RunSpec, parent: Run, rules: Rules) -> ev.Spawned:
         raise refusal("SPAWN_POLICY", message, "spec.agent")
     _check_policy(spec, above.spawn_policy)
     terms = ev.Spawned(spec=spec, tenant=above.tenant, user=above.user, schedule=above.schedule)
-    terms.leaf = above.spawn_policy.forbid_nesting
+    terms.leaf, terms.rehearsal = above.spawn_policy.forbid_nesting, above.rehearsal
     return _freeze(terms, parent, rules)
 
 
@@ -79,6 +80,8 @@ def _freeze(terms: ev.Spawned, parent: Run | None, rules: Rules) -> ev.Spawned:
     inherited = parent.terms.spawn_policy if parent else rules.spawn_policy
     _check_content(spec, agent, rules)
     _set_wall(terms, agent, inherited if parent else _NO_POLICY, rules)
+    if terms.rehearsal:
+        _limit_rehearsal(terms, parent, rules)
     if rules.limits.cleanup_seconds != CLEANUP_SECONDS:
         terms.cleanup_seconds = rules.limits.cleanup_seconds
     if spec.HasField("budget") or agent.budget.ByteSize():
@@ -138,6 +141,17 @@ def _set_wall(terms: ev.Spawned, agent: Profile, policy: SpawnPolicy, rules: Rul
     elif not 0 < spec.max_wall_seconds <= ceiling:
         message = f"must be above 0 and at most {ceiling:g} seconds, not {spec.max_wall_seconds:g}"
         raise refusal("INVALID_FIELD", message, "spec.max_wall_seconds")
+
+
+def _limit_rehearsal(terms: ev.Spawned, parent: Run | None, rules: Rules) -> None:
+    """Nobody will come to it, so its waits count against its time."""
+    if terms.runner == ev.RUNNER_EXTERNAL:
+        raise refusal("INVALID_FIELD", "a run that is driven from outside cannot be rehearsed", "spec.agent")
+    longest = parent.terms.spec.max_wall_seconds if parent else 0
+    terms.spec.max_wall_seconds = min(
+        terms.spec.max_wall_seconds, max(longest, rules.limits.default_wall_seconds)
+    )
+    terms.wall_stops, terms.max_life_seconds = False, 0
 
 
 def _set_budget(terms: ev.Spawned, own: Budget) -> None:

@@ -50,6 +50,12 @@ class Caller:
         elif root.user != self.user:
             raise refusal("FORBIDDEN", f"run {run_id} belongs to another user")
 
+    def require_may_rehearse(self, root: Spawned, run_id: str) -> None:
+        """Or cancel a rehearsal. It is the original's user's, so nobody else may steer it."""
+        self.require_may_read(root, run_id)
+        if root.user != self.user:
+            self.require(ADMIN)
+
     @property
     def of_questions(self) -> "Caller":
         """Whoever may answer for the tenant sees its questions, though not its runs."""

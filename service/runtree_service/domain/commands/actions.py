@@ -7,10 +7,10 @@ from runtree_service.domain.budgets import caps, reservations, usage
 from runtree_service.domain.calls import calls, memory, retries, state, text
 from runtree_service.domain.children import polling
 from runtree_service.domain.children.estimates import History
-from runtree_service.domain.commands import metering, spawning
+from runtree_service.domain.commands import metering, rehearsals, spawning
 from runtree_service.domain.forks import calls as reuse
 from runtree_service.domain.forks import tally
-from runtree_service.domain.lifecycle import attempts, continuing, lifecycle, parking, wall
+from runtree_service.domain.lifecycle import attempts, continuing, effects, lifecycle, parking, wall
 from runtree_service.domain.questions import approvals, questions
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import Rules
@@ -65,6 +65,7 @@ def _act(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> N
         case "step" if action.call:
             if not calls.is_over(run, action.call):
                 calls.settle_step(tree, run, action, rules)
+                effects.heed(tree, run, action.step.error)
         case "retry" if action.call:
             if not calls.is_over(run, action.call):
                 error = lifecycle.agent_error(action.retry.error)
@@ -72,6 +73,8 @@ def _act(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> N
                 retries.back_off(tree, run, action.call, error, after, rules, **calls.identity(action))
         case "settle":
             metering.settle(tree, run, action.settle, rules)
+        case "mismatch" if run.terms.rehearsal:
+            effects.diverge(tree, run, lifecycle.agent_error(action.mismatch.error).message)
         case "mismatch":
             parking.park(tree, run, action.mismatch, rules)
         case "matched":
@@ -82,6 +85,8 @@ def _act(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> N
             text.write(tree, run, action.text, rules, action.report, action.during)
         case "finish":
             lifecycle.finish(tree, run, action.finish, rules)
+        case "continue_as_new" if run.terms.rehearsal:  # The record is of the last segment.
+            effects.diverge(tree, run, "it would have continued as new")
         case "continue_as_new":
             continuing.ask(tree, run, action.continue_as_new, rules)
         case "usage" if action.report and run.is_forked and reuse.is_old_usage(tree, run, action.usage):
@@ -99,8 +104,8 @@ def _act(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> N
             memory.remember(tree, run, action.remember, rules)
         case "attempt":
             attempts.admit(tree, run, rules, action.attempt)
-        case "cleanup_attempt":
-            pass  # The reply says whether the run is still cleaning up.
+        case "cleanup_attempt":  # The reply says whether the run is still cleaning up.
+            effects.permit(tree, run, action.cleanup_attempt)
         case "request":
             _request(tree, run, action, rules)
         case "cancel" if action.call:
@@ -120,7 +125,9 @@ def _raise_refusal(action: Action) -> None:
 
 def _request(tree: Tree, run: Run, action: Action, rules: Rules) -> None:
     steps = calls.request_steps(tree, run, action.request, rules)
-    if run.is_forked:
+    if run.terms.rehearsal:
+        rehearsals.requested(tree, run, steps)
+    elif run.is_forked:
         reuse.requested(tree, run, steps)
 
 
@@ -136,6 +143,8 @@ def _call(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> 
     call = calls.identity(action)
     try:
         run.require_live()
+        if run.terms.rehearsal and rehearsals.answer(tree, run, action, call):
+            return
         if run.is_forked and reuse.answer(tree, run, action, call):
             return
         _raise_refusal(action)
@@ -160,4 +169,5 @@ def _call(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> 
                     "INVALID_FIELD", "is empty, or of a kind that this server does not know", "call"
                 )
     except RuntreeError as error:
-        tree.record(run, **call, refused=error.to_proto())
+        if not effects.heed(tree, run, error.to_proto()):
+            tree.record(run, **call, refused=error.to_proto())

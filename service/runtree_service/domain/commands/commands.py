@@ -12,7 +12,7 @@ from runtree_service.domain.children.family import Family
 from runtree_service.domain.commands import actions, answers, claims, spawning
 from runtree_service.domain.commands.access import Caller
 from runtree_service.domain.forks.calls import original_calls
-from runtree_service.domain.lifecycle import attempts, lifecycle
+from runtree_service.domain.lifecycle import attempts, effects, lifecycle
 from runtree_service.domain.questions import questions, secrets
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import Rules
@@ -71,7 +71,7 @@ def handle(tree: Tree, command: Command, rules: Rules, past: History) -> Command
             return CommandReply(answer=answers.answer(tree, run, command.answer, command.user, rules))
         case "secret" if command.worker_id:
             claims.require_held(run, command.worker_id, command.secret.attempt)
-            return CommandReply(asked=secrets.need(tree, run, command.secret, rules))
+            return CommandReply(asked=effects.need_secret(tree, run, command.secret, rules))
         case "secret":
             secrets.provide(tree, run, command.secret.name)
         case "reload":

@@ -11,7 +11,7 @@ from runtree.v1.event_pb2 import ModelInput, ModelRequested, ModelResponded, Res
 from runtree.v1.run_pb2 import Error, Usage
 from runtree_service.domain.budgets import caps, reservations, top_ups, usage
 from runtree_service.domain.calls import calls, requests, text
-from runtree_service.domain.lifecycle import attempts, lifecycle
+from runtree_service.domain.lifecycle import attempts, effects, lifecycle
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import ModelFacts, Rules
 from runtree_service.domain.talk.transcript import Setups
@@ -41,6 +41,7 @@ def reserve(tree: Tree, run: Run, action: Action, rules: Rules, own: OwnCall | N
     try:
         model, facts, read = _checked(tree, run, action, rules, own)
     except RuntreeError as error:
+        effects.heed(tree, run, error.to_proto())
         return Grant(id=request.id, error=error.to_proto())
     known = None if own else run[reservations.Reserved].own.get(request.id)
     worst, lowered_by = known.usage if known else None, ""
@@ -155,6 +156,7 @@ def _checked(
     request, read = action.reserve, action.reserve.input_tokens
     model = own.model if own else _model_of_step(run, action, rules)
     facts = own.facts if own else rules.models.facts(model)
+    effects.refuse_at_provider(run, request)
     if _is_limited(run, rules):
         _require_bounds(run, request, model, facts, rules)
         if request.has_documents:

@@ -12,6 +12,7 @@ from runtree_service import schemas
 from runtree_service.domain.children import family, holds, limits, polling, terms, turns
 from runtree_service.domain.children.estimates import History, estimate
 from runtree_service.domain.children.family import Family
+from runtree_service.domain.commands import rehearsals
 from runtree_service.domain.forks import runs
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import Rules
@@ -107,7 +108,8 @@ def plan(tree: Tree, run: Run, request: SpawnChildrenRequest, rules: Rules, past
                 keyed[key] = (child_id, child)
             if matcher:
                 matcher.match(child)
-            child.key_prefix = runs.key_prefix(tree, child, child_id) if tree.root.is_forked else child_id
+            keeps_keys = tree.root.is_forked and not child.rehearsal
+            child.key_prefix = runs.key_prefix(tree, child, child_id) if keeps_keys else child_id
             entry.child_run_id = child_id
             batch.children.append(child)
         except RuntreeError as error:
@@ -116,10 +118,17 @@ def plan(tree: Tree, run: Run, request: SpawnChildrenRequest, rules: Rules, past
             is_deferred = True
     if is_deferred:
         raise schemas.Deferred
+    if matcher and run.terms.rehearsal:
+        matcher.match_the_rest(batch.children)
     to_run = [child for child in batch.children if not (matcher and runs.whole_original(tree, child))]
     expected = estimate(run, to_run, concurrency, rules, past)
     batch.announced.estimate.CopyFrom(expected)
-    batch.announced.held = bool(batch.children) and (run.paused or holds.is_above_policy(run, expected))
+    needs_approval = bool(batch.children) and holds.is_above_policy(run, expected)
+    if needs_approval and run.terms.rehearsal:
+        if not rehearsals.had_room_for(tree, run, len(batch.children)):
+            raise refusal("DIVERGED", f"it would have asked to start {len(batch.children):,} children")
+        needs_approval = False
+    batch.announced.held = needs_approval or (bool(batch.children) and run.paused)
     return batch
 
 

@@ -46,12 +46,15 @@ def original_calls(tree: Tree, run: Run) -> list[RecordedCall]:
 
     records, taken, highest = [], set[int](), 0
     for key, call in sorted(twins.items(), key=lambda twin: place(twin[1])):
+        if run.terms.rehearsal and not _is_rehearsed_by_key(call):
+            continue
         number = highest + 1 if call.number in taken else call.number
         taken.add(number)
         highest = max(highest, number)
         record = RecordedCall(call=number, call_label=call.label, call_digest=call.digest, call_key=call.key)
         record.original_key, record.drawn = "" if call.key else key, call.opened.drawn.value
-        record.answered = call.opened.HasField("announced") or (call.stands and not call.cancelled)
+        stands = call.answer is not None if run.terms.rehearsal else call.stands
+        record.answered = call.opened.HasField("announced") or (stands and not call.cancelled)
         record.approved_arguments.extend(
             name for past in pasts for name in past.approved_arguments.get(key, ())
         )
@@ -59,13 +62,15 @@ def original_calls(tree: Tree, run: Run) -> list[RecordedCall]:
     return records
 
 
+def twin_of(tree: Tree, run: Run, call: Action | ev.StepsRequested.Step) -> PastCall | None:
+    return _twins(tree, run).get(call.original_key or call.call_key)
+
+
 def requested(tree: Tree, run: Run, steps: list[ev.StepsRequested.Step]) -> None:
     """Settles the steps that can be reused. The others are then due."""
     for step in steps:
-        twin = _twins(tree, run).get(step.original_key or step.call_key)
-        # Then an equal key does not show that the step would get what it got before.
-        is_vague = twin and (step.opaque or not twin.digest or (twin.key and twin.digest != step.call_digest))
-        doubtful = twin and is_vague and not outcomes.are_as_in(twin.run, run)
+        twin = twin_of(tree, run, step)
+        doubtful = twin and outcomes.is_vague(step, twin) and not outcomes.are_as_in(twin.run, run)
         if twin and twin.answer and twin.stands and not doubtful:
             tally.save(tree, run, twin.spent, call=step.call)
             finished = twin.run.with_values(twin.answer).step_finished
@@ -77,7 +82,7 @@ def requested(tree: Tree, run: Run, steps: list[ev.StepsRequested.Step]) -> None
 
 def answer(tree: Tree, run: Run, action: Action, call: dict[str, Any]) -> bool:
     """Answers a sleep, send, receive or ask as the original's was, if that went well."""
-    twin = _twins(tree, run).get(action.original_key or action.call_key)
+    twin = twin_of(tree, run, action)
     if twin is None or (seen := twin.seen) is None:
         return False
     match seen.WhichOneof("kind"):
@@ -93,7 +98,7 @@ def answer(tree: Tree, run: Run, action: Action, call: dict[str, Any]) -> bool:
             mailbox.receive(tree, run, action.receive, call, messages.is_from_a_run(twin.run.at(sequence)))
         case "received" if _went_on_after(twin):
             tree.record(run, **call, reused=True, received=ev.Received())
-        case "question_closed" if _may_stand(run, twin, seen.question_closed):
+        case "question_closed" if not run.terms.rehearsal and _may_stand(run, twin, seen.question_closed):
             questions.reuse(tree, run, twin.opened.question_asked, seen.question_closed.answer, **call)
         case _:
             return False
@@ -132,6 +137,13 @@ def _twins(tree: Tree, run: Run) -> dict[str, PastCall]:
                     twins[key] = call
             superseded |= past.superseded
     return twins
+
+
+def _is_rehearsed_by_key(call: PastCall) -> bool:
+    finished = (call.answer or call.opened).step_finished
+    return not (
+        call.called_a_model or finished.model_call or finished.tool or call.opened.question_asked.tool
+    )
 
 
 def _slept_as_long(tree: Tree, run: Run, action: Action) -> bool:

@@ -33,6 +33,8 @@ def retry_stream(tree_id: str) -> str:
 def check(request: ForkRunRequest, tree_version: int) -> None:
     if (root_id := tree_of(request.run_id)) != request.run_id:
         raise refusal("INVALID_FIELD", f"only a whole tree can be forked: name its root, {root_id}", "run_id")
+    if request.rehearsal and request.at_sequence:
+        raise refusal("INVALID_FIELD", "a rehearsal takes the whole tree: leave it out", "at_sequence")
     if not 0 <= request.at_sequence <= tree_version:
         message = f"the tree has events 1 to {tree_version}, not {request.at_sequence}"
         raise refusal("INVALID_FIELD", message, "at_sequence")
@@ -60,8 +62,9 @@ def is_under_way(tree: Tree) -> bool:
 
 def as_spec(request: ForkRunRequest) -> RunSpec:
     """What an idempotency key stands for. No agent can have this name."""
+    kind = "rehearsal" if request.rehearsal else "fork"
     asked = RunSpec(
-        agent=f"/fork/{request.run_id}/{request.at_sequence}", model=request.model, budget=request.budget
+        agent=f"/{kind}/{request.run_id}/{request.at_sequence}", model=request.model, budget=request.budget
     )
     if request.HasField("max_wall_seconds"):
         asked.max_wall_seconds = request.max_wall_seconds
@@ -71,6 +74,9 @@ def as_spec(request: ForkRunRequest) -> RunSpec:
 def root_terms(request: ForkRunRequest, sources: Sequence[Original], rules: Rules) -> ev.Spawned:
     """As the original's start would be checked today."""
     old, spec = sources[0].events[0].spawned, RunSpec()
+    if old.rehearsal:  # A retry would have the effects that it left out.
+        why = f"the tree is a rehearsal: use its original, {old.fork.run_id}"
+        raise refusal("INVALID_FIELD", why, "run_id")
     spec.CopyFrom(old.spec)
     for field in ("conversation", *old.defaulted):
         spec.ClearField("output_schema_payload" if field == "output_schema" else field)  # type: ignore[arg-type]
@@ -87,18 +93,23 @@ def root_terms(request: ForkRunRequest, sources: Sequence[Original], rules: Rule
         model=request.model or old.fork.model,
         workspace_id=workspace.after(sources[0].events),
     )
+    if request.rehearsal:
+        fork.at_sequence = sources[0].events[-1].sequence
+        fork.workspace_id = sources[-1].events[0].spawned.fork.workspace_id
     fork.earlier_run_ids.extend(filter(None, [old.fork.run_id, *old.fork.earlier_run_ids]))
     if fork.model:
         checks.name(fork.model, "model")
         spec.model = fork.model = rules.models.resolve(fork.model)
-    root = terms.for_root(spec, rules, old.tenant, old.user)
+    root = terms.for_root(spec, rules, old.tenant, old.user, request.rehearsal)
     root.fork.CopyFrom(fork)
     root.original_run_ids.extend(source.events[0].run_id for source in sources)
     root.held = old.held
     root.fork.conversation = old.spec.conversation or old.fork.conversation
-    if not request.at_sequence:
+    if not fork.at_sequence:
         root.key_prefix = old.key_prefix or sources[0].events[0].run_id
-    if old.schedule and old.wall_stops and not request.HasField("max_wall_seconds"):
+    if request.rehearsal:
+        root.spec.max_wall_seconds = request.max_wall_seconds or root.spec.max_wall_seconds
+    elif old.schedule and old.wall_stops and not request.HasField("max_wall_seconds"):
         root.spec.max_wall_seconds = old.spec.max_wall_seconds  # A schedule has a default of its own.
     if _admission(sources[0]) is None:  # It had not begun, so it still waits for the turns before it.
         root.previous_run_id = old.previous_run_id

@@ -45,4 +45,5 @@ def is_from_a_run(arrived: RunEvent) -> bool:
 def needs_no_resend(tree: Tree, run_id: str) -> bool:
     """For a message that the original sent: whether the run has its copy, or has come to its end without."""
     run = tree.runs.get(run_id)
-    return bool(run and run.is_forked and (run.terms.runner == RUNNER_MODEL or run.done))
+    has_copy = run and run.terms.runner == RUNNER_MODEL and not run.terms.rehearsal
+    return bool(run and run.is_forked and (has_copy or run.done))

@@ -61,6 +61,7 @@ class PastCall:
     answer: RunEvent | None = None
     cancelled: CallCancelled | None = None
     spent: Usage = field(default_factory=Usage)
+    reserved: bool = False  # It is a step that made a model call through the meter.
     was_made_good: bool = False  # It failed, and the code then made the same call again, with success.
 
     @property
@@ -72,6 +73,10 @@ class PastCall:
     def stands(self) -> bool:
         """Whether a retry keeps its outcome. A failure that was made good would have its effect twice."""
         return self.succeeded or self.was_made_good
+
+    @property
+    def called_a_model(self) -> bool:
+        return self.reserved or bool(self.spent.input_tokens or self.spent.output_tokens)
 
     @property
     def succeeded(self) -> bool:
@@ -129,6 +134,7 @@ class PastRun:
         for event in self.outline:  # A step may spend before it is on record.
             if call := calls.get(event.call):
                 add_usage(call.spent, spent_in(event))
+                call.reserved |= event.HasField("reserved")
                 call.step_key = (self.retried and event.attempt_due.key) or call.step_key
                 call.cancelled = event.call_cancelled if event.HasField("call_cancelled") else call.cancelled
                 call.answer = event if event.WhichOneof("kind") in ANSWERS else call.answer

@@ -30,6 +30,11 @@ class Had:
     missing: dict[PastRun, deque[tuple[int, str]]] = field(default_factory=dict)
 
 
+def is_vague(step: ev.StepsRequested.Step, twin: PastCall) -> bool:
+    """Then an equal key does not show that the step would get what it got before."""
+    return step.opaque or not twin.digest or bool(twin.key and twin.digest != step.call_digest)
+
+
 def are_as_in(past: PastRun, run: Run) -> bool:
     """Whether each outcome that the run has had is one that this original had."""
     news, checked = run[Calls].news, run[Compared].same.get(past, 0)

@@ -46,12 +46,21 @@ class Matcher:
         self._tree_ids = [tree.id, *originals.tree_ids(parent)]
         self._left, self._taken = parent[Unspawned], originals.heirs(parent)
         self._in_batch: dict[tuple[int, Task], Iterator[str]] = {}  # How far this spawn is in each queue.
-        self._matched = set[str]()
+        self._matched, self._is_rehearsal = set[str](), parent.terms.rehearsal
         if self._left.queues is None:
             self._left.queues = [self._by_task(past) for past in originals.of(tree, parent.terms)]
 
     def match(self, child: ev.Spawned) -> None:
-        keys, taken = self._keys(child.spec), self._taken
+        self._match(child, self._keys(child.spec))
+
+    def match_the_rest(self, children: list[ev.Spawned]) -> None:
+        """For a rehearsal, whose models word their tasks anew: the next child of the same agent."""
+        for child in children:
+            if not child.original_run_ids:
+                self._match(child, [(b"", child.spec.agent)])
+
+    def _match(self, child: ev.Spawned, keys: list[Task]) -> None:
+        taken = self._taken
         for n, queues in enumerate(self._left.queues or ()):
             for key in filter(queues.__contains__, keys):
                 while queues[key] and queues[key][0] in taken:
@@ -70,7 +79,9 @@ class Matcher:
             keys = self._keys(child.spec)
             if child.whole:
                 done_at.setdefault(keys[0], child.outline[0].sequence)
-            if child.completed or done_at.get(keys[0], 0) < child.outline[-1].sequence:
+            if self._is_rehearsal:
+                keys.append((b"", child.spec.agent))
+            if self._is_rehearsal or child.completed or done_at.get(keys[0], 0) < child.outline[-1].sequence:
                 for key in keys:
                     queues.setdefault(key, deque()).appendleft(child.id)
         return queues
@@ -120,7 +131,7 @@ def key_prefix(tree: Tree, child: ev.Spawned, run_id: str) -> str:
 
 
 def whole_original(tree: Tree, terms: ev.Spawned) -> PastRun | None:
-    pasts = originals.of(tree, terms)
+    pasts = [] if terms.rehearsal else originals.of(tree, terms)
     return next((past for past in pasts if past.whole and _has_same_params(tree, terms, past)), None)
 
 

@@ -53,6 +53,7 @@ class ToolCalls:
                 call_id := event.tool_started.id
                 or event.tool_finished.id
                 or event.attempt_failed.tool_call_id
+                or event.question_asked.tool_call_id
             ):
                 self.events.setdefault(call_id, []).append(event)
 
@@ -78,6 +79,15 @@ class ToolCalls:
         # Format 1 says it only in words.
         return Earlier(None, key, result.outcome_unknown or result.content == UNKNOWN_OUTCOME)
 
+    def recorded(self, past: PastRun, identity: Identity, occurrence: int) -> ToolFinished | None:
+        """What the tool or a person said to the call. A call that reached neither has no record."""
+        for call_id in self.alike.get(identity, [])[occurrence : occurrence + 1]:
+            events = self.events.get(call_id, [])
+            if events and events[-1].HasField("tool_finished"):
+                result = past.with_values(events[-1]).tool_finished
+                return result if len(events) > 1 or not result.is_error else None
+        return None
+
     def _succeeded_after(self, call_id: str, sequence: int) -> bool:
         events = [event for event in self.events.get(call_id, ()) if event.sequence > sequence]
         return any(event.HasField("tool_started") for event in events) and any(
@@ -98,6 +108,9 @@ def earlier(tree: Tree, run: Run, call: ToolCall) -> Earlier:
     own.read(run[Transcript].events[own.events_seen :])
     identity, occurrence = _identity(call), own.occurrences[call.id]
     pasts = originals.of(tree, run.terms)
+    if run.terms.rehearsal:
+        results = (run[PastToolCalls][past].recorded(past, identity, occurrence) for past in pasts)
+        return Earlier(next((each for each in results if each is not None), None))
     found = [run[PastToolCalls][past].fate(past, identity, occurrence) for past in pasts]
     key = next(filter(None, (each.key for each in reversed(found))), "")
     if run.terms.key_prefix and not key:

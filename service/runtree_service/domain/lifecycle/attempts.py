@@ -6,23 +6,25 @@ from runtree.errors import RuntreeError
 from runtree.v1.run_pb2 import Usage
 from runtree_service.domain.budgets import caps, reservations, top_ups, usage
 from runtree_service.domain.calls import text
-from runtree_service.domain.calls.calls import Calls
+from runtree_service.domain.calls.calls import Calls, Key
 from runtree_service.domain.calls.retries import Retries
-from runtree_service.domain.lifecycle import lifecycle
+from runtree_service.domain.lifecycle import effects, lifecycle
 from runtree_service.domain.questions import secrets
 from runtree_service.domain.rules.rules import ModelFacts, Rules
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
 
 
-def admit(tree: Tree, run: Run, rules: Rules, step: int = 0, cleans_up: bool = False) -> bool:
+def admit(
+    tree: Tree, run: Run, rules: Rules, key: Key = 0, cleans_up: bool = False, read_only: bool = False
+) -> bool:
     """False means that the run is halted, or is over: perhaps by this very check."""
     if not is_halted(run):
         enforce_limits(tree, run, rules)
-    if is_halted(run, cleans_up):
+    if is_halted(run, cleans_up) or not effects.permit(tree, run, key, read_only):
         return False
     if not run.done:
-        text.withdraw(tree, run, step)
+        text.withdraw(tree, run, key if isinstance(key, int) else 0)
     return True
 
 
@@ -44,6 +46,8 @@ def is_at_work(run: Run) -> bool:
 
 def would_admit(tree: Tree, run: Run, rules: Rules) -> bool:
     """Whether `admit` would now say yes to any step, and record nothing."""
+    if run.terms.rehearsal:
+        return False
     return not (
         is_halted(run) or tree.is_full(rules.limits) or usage.overspent(run) or run[text.Text].writers
     )

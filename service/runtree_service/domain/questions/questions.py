@@ -96,6 +96,8 @@ def concerned(run: Run, event: ev.RunEvent) -> Iterable[Run]:
 def raise_question(
     tree: Tree, run: Run, question: pb.Question, rules: Rules, timeout: int | None = None, **call: Any
 ) -> Asked:
+    if run.terms.rehearsal:
+        raise refusal("DIVERGED", f"it would have asked a person: {question.text}")
     question.question_id = next_id(run)
     question.run_id, question.agent, question.user = run.id, run.terms.spec.agent, run.terms.user
     question.agents_above[:] = [above.terms.spec.agent for above in run.lineage()][:0:-1]

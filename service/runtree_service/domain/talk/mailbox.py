@@ -61,6 +61,10 @@ def unread(run: Run) -> list[int]:
     return run[Mailbox].unread if Mailbox in run.slices else []
 
 
+def has_unread(run: Run, topic: str) -> bool:
+    return bool(run[Mailbox].topics[topic].unread)
+
+
 def is_interrupted(run: Run) -> bool:
     return any(run[Mailbox].messages[sequence].interrupt for sequence in unread(run))
 

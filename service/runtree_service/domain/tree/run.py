@@ -34,7 +34,7 @@ class Run:
     terms: Spawned
     spawned_at: int  # Times are microseconds since the epoch.
     first_sequence: int = 0
-    is_forked: bool = False  # It has an original, whose work it may reuse.
+    is_forked: bool = False  # It has an original whose work it may reuse, or is in a rehearsal.
     clock_started_at: int | None = None
     started_at: int | None = None
     ended_at: int | None = None

@@ -229,7 +229,7 @@ class Tree:
         if kind == "spawned":
             parent = self.runs.get(event.parent_run_id)
             run = self.runs[event.run_id] = Run(event.run_id, parent, event.spawned, self.now, self.version)
-            run.is_forked = bool(run.terms.original_run_ids)
+            run.is_forked = bool(run.terms.original_run_ids) or run.terms.rehearsal
         else:
             run = self.runs[event.run_id]
         if event.report > run.reports:

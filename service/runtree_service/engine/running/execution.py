@@ -113,6 +113,7 @@ class Execution:
         own: Queue | None = None,
         cleans_up: Callable[[], bool] = bool,
         reserves: bool = False,
+        read_only: bool = False,
     ) -> AsyncIterator[Permit]:
         """Around anything with an effect: a step, a model call, a tool call. A halted run holds no permit.
 
@@ -137,9 +138,7 @@ class Execution:
                 if permit is None or self.live.in_flight.draining:
                     continue
                 with self.live.in_flight:
-                    admitted = self.decide(
-                        attempts.admit, self.rules, key if isinstance(key, int) else 0, cleans_up()
-                    )
+                    admitted = self.decide(attempts.admit, self.rules, key, cleans_up(), read_only)
                     if not (admitted and reserves):
                         await self.cleared(even_if_done=True)
                     if admitted and may_start():

@@ -22,6 +22,7 @@ export interface Step {
   limit: string;
   /** Its function's text names the key, so it could act on it before a later record is durable. */
   readsItsKey: boolean;
+  readOnly?: boolean;
   /** Unless it is a step of Runtree's own. */
   callers?: Callers;
   /** Makes one attempt, or fails it with the refusal. Gives the action that records it: `step` or `retry`. */
@@ -108,6 +109,10 @@ export class Call {
 
 export function request(steps: Call[]): Action {
   for (const step of steps) step.isOnRecord = true;
-  const named = steps.map((step) => ({ ...step.identity, opaque: step.args.opaque }));
+  const named = steps.map((step) => ({
+    ...step.identity,
+    opaque: step.args.opaque,
+    readOnly: step.step?.readOnly,
+  }));
   return action({ case: "request", value: { steps: named } });
 }

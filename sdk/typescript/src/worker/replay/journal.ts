@@ -64,7 +64,8 @@ export class Journal extends DiscreetExchange {
   /** False if this run, or the one that it is a fork of, got beyond this point before the patch. */
   async isPatched(label: string, mark: Step): Promise<boolean> {
     const record = this.history.find(label);
-    if (!record && (this.history.unmatched.size || this.matcher.originals.hasPassed(label))) return false;
+    const hasPassed = !this.assignment.rehearsal && this.matcher.originals.hasPassed(label);
+    if (!record && (this.history.unmatched.size || hasPassed)) return false;
     // Formats 1 and 2 have a step for it. A draw is on record before any later call, which a step may not be.
     if ((record ?? this.matcher.originals.find(label))?.drawn === "") await this.patch(label, mark);
     else this.#draw(new Call(label, NO_ARGUMENTS), NOWHERE, "true");

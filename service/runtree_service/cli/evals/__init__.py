@@ -1,0 +1,1 @@
+"""`runtree eval`: rehearses past runs on a folder, and sets the old beside the new."""

@@ -1,0 +1,127 @@
+"""The command itself."""
+
+import itertools
+import json
+import shutil
+import sys
+from contextlib import aclosing
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from runtree import Budget, Client, Status
+from runtree_service.cli import runs
+from runtree_service.cli.common import (
+    DEFAULT_SERVER,
+    Agents,
+    Config,
+    Server,
+    Tls,
+    Token,
+    command,
+    connect,
+    fail,
+    pairs,
+)
+from runtree_service.cli.evals.report import EXIT_CODES, Case, Report
+from runtree_service.cli.render import counted, one_line
+from runtree_service.domain.jobs import JOBS
+
+app = typer.Typer()
+
+# No option narrows these: runs that are picked for having gone well do worse next time, by chance alone.
+ENDED_BY_THEMSELVES = [Status.COMPLETED, Status.FAILED, Status.TIMED_OUT]
+MOST = 2**63 - 1
+
+
+@app.command("eval")
+@command
+async def evaluate(
+    agents: Agents = None,
+    agent: runs.OfAgent = None,
+    schedule: runs.OfSchedule = None,
+    conversation: runs.OfConversation = None,
+    label: runs.Labels = None,
+    days: Annotated[int | None, typer.Option(min=1, max=10_000, help="Only those of the last days.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many runs, newest first.")] = 100,
+    scorer: Annotated[str, typer.Option(help="An agent of the folder, which gives each side a number.")] = "",
+    model: Annotated[
+        str, typer.Option(help="An alias or provider:model, for the rehearsals' model agents.")
+    ] = "",
+    max_tokens: Annotated[int, typer.Option(min=0, max=MOST, help="The budget of the whole eval.")] = 0,
+    max_cost_micros: Annotated[
+        int, typer.Option(min=0, max=MOST, help="The same, in millionths of a dollar.")
+    ] = 0,
+    at_once: Annotated[int, typer.Option(min=1, max=256, help="How many runs are rehearsed at once.")] = 4,
+    config: Config = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    server: Server = DEFAULT_SERVER,
+    token: Token = "",
+    tls: Tls = "",
+) -> None:
+    """Rehearse past runs on a folder of agents. Exits 1 if the new is worse, and 3 if it cannot tell."""
+    from runtree_service.cli.evals.stage import open_stage, private_folder  # Slow to import.
+    from runtree_service.cli.evals.trials import Trials
+    from runtree_service.settings import load_settings
+
+    settings = load_settings(config, agents=agents)
+    if not settings.agents:
+        fail("name the folder to try with --agents")
+    if not (max_tokens or max_cost_micros):
+        fail("an eval needs a budget: give --max-tokens or --max-cost-micros")
+    which: dict[str, Any] = {
+        "agent": agent,
+        "schedule": schedule,
+        "conversation": conversation,
+        "labels": pairs(label, "--label"),
+    }
+    async with await connect(server, token, tls) as client:
+        me = await client.caller()
+        options = server, me.tenant, me.user, which, days, limit, scorer, model
+        with private_folder(settings, options) as folder:
+            since = datetime.now(UTC) - timedelta(days=days) if days else None
+            which = which | {"spawned_after": since, "mine": "admin" not in me.scopes}
+            run_ids = await _plan(client, folder / "runs.json", which, limit)
+            print(f"{folder} has copies of the runs, until all are judged", file=sys.stderr)
+            async with open_stage(settings, folder, client) as stage:
+                known = [each.name for each in await stage.client.as_user(me.tenant, me.user).list_agents()]
+                if scorer and scorer not in known:
+                    fail(f"--scorer: the folder has no agent {scorer!r}: use {', '.join(known)}")
+                budget = Budget(max_tokens=max_tokens, max_cost_micros=max_cost_micros)
+                trials, done = Trials(stage, me.tenant, budget, model, scorer), itertools.count(1)
+                cases = await trials.run(run_ids, at_once, lambda case: _tell(case, next(done), len(run_ids)))
+            report = Report(cases)
+            if not report.not_judged:
+                shutil.rmtree(folder)
+    spent = {"tokens": trials.purse.spent["max_tokens"], "cost_micros": trials.purse.spent["max_cost_micros"]}
+    if as_json:
+        print(json.dumps(report.as_json() | {"spent": spent}))
+    else:
+        print(f"spent {counted(spent['tokens'], 'token')} and ${spent['cost_micros'] / 1e6:.4f}\n")
+        print("\n".join(report.lines()))
+    raise typer.Exit(EXIT_CODES[report.verdict])
+
+
+async def _plan(client: Client, file: Path, which: dict[str, Any], limit: int) -> list[str]:
+    """Made once, so that an eval which resumes has the same runs. A retry would count its task twice."""
+    if file.exists():
+        print("resuming", file=sys.stderr)
+        return list(json.loads(file.read_text()))
+    run_ids = []
+    async with aclosing(client.list_runs(roots_only=True, statuses=ENDED_BY_THEMSELVES, **which)) as found:
+        async for run in found:
+            run_ids += [run.run_id] * (not run.forked_from and run.agent not in JOBS)
+            if len(run_ids) == limit:
+                break
+    if not run_ids:
+        fail("no run that has ended matches" + ". Other users' runs need the scope admin" * which["mine"])
+    file.with_suffix(".new").write_text(json.dumps(run_ids))
+    file.with_suffix(".new").rename(file)
+    return run_ids
+
+
+def _tell(case: Case, done: int, total: int) -> None:
+    how = case.not_judged or ("diverged" if case.diverged else case.new.status)
+    print(one_line(f"{done}/{total} {case.run_id} {how}"), file=sys.stderr)

@@ -1,0 +1,186 @@
+"""`runtree eval` against a real server, on the example's agents."""
+
+import asyncio
+import json
+import random
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+from runtree import File
+from tests.support.models import call
+from tests.support.provider import Provider, Reply
+from tests.support.server import RUNTREE, environment, runtree
+from tests.support.waiting import eventually
+
+EXAMPLE = Path(__file__).parents[2] / "examples/evals"
+SCORED = ("--scorer", "names_the_order")
+ROOMY = ("--max-tokens", 10_000_000)
+
+
+def order_of(request):
+    return int(re.search(r"\d+", str(request.said("user")[0]))[0])
+
+
+def as_told(request):
+    order = order_of(request)
+    if request.turn == 1:
+        return call("refund", order=order)
+    return f"Order {order} is refunded." if "number" in request.said("system")[0] else "It is refunded."
+
+
+class Shop:
+    def __init__(self, folder, provider, server):
+        self.folder, self.provider, self.server = folder, provider, server
+        self.env = {"RUNTREE_SERVER": server.address, "OPENAI_BASE_URL": provider.url}
+
+    async def record(self, count):
+        async with self.server.client() as client:
+            await asyncio.gather(*(client.run("support", f"Order {n} came broken.") for n in range(count)))
+        self.provider.requests.clear()
+
+    def improve(self):
+        shutil.copy(self.folder / "better-support.md", self.folder / "agents/support.md")
+
+    def eval(self, *args):
+        return runtree("eval", *args, env=self.env, cwd=self.folder)
+
+    def report(self, *args):
+        done = self.eval(*args, "--json")
+        assert done.stdout, done.stderr
+        return done.returncode, json.loads(done.stdout)
+
+    def refunds(self):
+        return len((self.folder / "refunds.txt").read_text().split())
+
+    def copies(self):
+        return list(self.folder.glob(".runtree-eval/*/eval.db"))
+
+
+@pytest.fixture
+def shop(serve, sqlite, tmp_path):
+    folder = shutil.copytree(EXAMPLE, tmp_path / "shop")
+    tools = folder / "agents/shop.py"
+    tools.write_text(tools.read_text().replace('"refunds.txt"', repr(str(folder / "refunds.txt"))))
+    with Provider(as_told) as provider:
+        program = (RUNTREE, "serve", "--config", folder / "runtree.toml")
+        yield Shop(
+            folder, provider, serve(sqlite, None, program=program, env={"OPENAI_BASE_URL": provider.url})
+        )
+
+
+async def test_the_example_s_ci_job_shows_that_its_prompt_is_better_and_refunds_nothing(shop):
+    await shop.record(8)
+    shop.improve()
+    done = shop.eval(*shlex.split(re.search("run: runtree eval (.*)", (EXAMPLE / "ci.yml").read_text())[1]))
+    print(done.stdout)
+    assert (done.returncode, shop.refunds(), shop.copies()) == (0, 8, []), done.stderr
+    assert re.search(r"score +0.00 +1.00 +\+1.00 +\+1.00 to \+1.00", done.stdout)
+    assert "score 1; refund: Order 3 is refunded." in done.stdout and "8/8" in done.stderr
+    async with shop.server.client() as client:
+        assert [run async for run in client.list_runs(rehearsals=True)] == []
+
+
+@pytest.mark.slow
+async def test_noise_passes_and_a_broken_fifth_does_not_and_neither_does_one_that_diverges(shop):
+    draw = random.Random(0)
+
+    def at_random(request):
+        return f"Order {order_of(request)}." if draw.random() < 0.97 else "Hm."
+
+    shop.provider.script = at_random
+    await shop.record(100)
+    for fifth, expected in ((None, "pass"), ("Hm.", "worse"), (call("refund", order=1), "partial")):
+        shop.provider.script = lambda r, fifth=fifth: (
+            fifth if fifth and order_of(r) % 5 == 0 else at_random(r)
+        )
+        code, report = shop.report(*ROOMY, *SCORED * (expected != "partial"))
+        assert (code, report["verdict"]) == ({"pass": 0, "worse": 1, "partial": 3}[expected], expected)
+    assert (len(report["diverged"]), len(report["compared"])) == (20, 80)
+    assert not (shop.folder / "refunds.txt").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("body", ["raise ValueError('no')", "return 'nan'"])
+async def test_a_scorer_that_fails_gives_a_partial_report(shop, body):
+    await shop.record(8)
+    scorer = "from runtree import agent\n@agent\nasync def judge(ctx, _):\n"
+    scorer += f"    if '3' in ctx.params['prompt']: {body}\n"
+    (shop.folder / "agents/judge.py").write_text(f"{scorer}    return {{'score': 1}}\n")
+    code, report = shop.report("--scorer", "judge", *ROOMY)
+    assert (code, report["verdict"], len(report["compared"])) == (3, "partial", 7)
+    assert report["not_judged"][0]["not_judged"].startswith("the scorer failed")
+
+
+@pytest.mark.slow
+async def test_a_budget_that_runs_out_gives_a_partial_report_and_a_larger_one_goes_on(shop):
+    await shop.record(8)
+    done = shop.eval("--max-tokens", 2200)
+    assert (done.returncode, "the budget ran out" in done.stdout) == (3, True), done.stdout + done.stderr
+    assert 0 < sum(shop.provider.ledger[:2]) <= 2200
+    assert [copy.parent.stat().st_mode & 0o077 for copy in shop.copies()] == [0]
+    code, report = shop.report(*ROOMY)
+    assert (code, report["spent"]["tokens"], shop.copies()) == (0, sum(shop.provider.ledger[:2]), [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+async def test_an_interrupted_eval_resumes_with_the_same_runs_and_pays_for_none_twice(shop, stop):
+    await shop.record(8)
+    hangs = threading.Event()
+
+    def hang_at_the_sixth(request):
+        if len(shop.provider.requests) > 10:
+            hangs.set()
+            return Reply("So", then="hang")
+        return as_told(request)
+
+    shop.provider.script = hang_at_the_sixth
+    command = [RUNTREE, "eval", *SCORED, *map(str, ROOMY), "--at-once", "1"]
+    with subprocess.Popen(
+        command, env=environment(**shop.env), cwd=shop.folder, stderr=subprocess.PIPE
+    ) as first:
+        try:
+            await eventually(hangs.is_set, 60)
+        finally:
+            first.send_signal(stop)
+        assert b"Traceback" not in first.communicate(timeout=30)[1]
+    shop.provider.script = as_told
+    await shop.record(1)
+    code, report = shop.report(*SCORED, *ROOMY)
+    assert (code, len(report["compared"])) == (0, 8)
+    assert len({order_of(request) for request in shop.provider.requests}) == 3
+
+
+@pytest.mark.slow
+async def test_earlier_turns_files_and_large_values_come_along_and_a_live_run_is_left(shop):
+    shop.provider.script = lambda request: "Noted."
+    async with shop.server.client() as client:
+        notes = File(b"the lid is cracked", name="notes.txt")
+        await client.run("support", "Order 1 " + "is late " * 9000, files=[notes], conversation="c")
+        await client.run("support", "And now?", conversation="c", labels={"pick": "me"})
+        await client.start("external", labels={"pick": "me"})
+    then = shop.provider.requests[-1].body["messages"]
+    shop.provider.requests.clear()
+    _, report = shop.report("--label", "pick=me", *ROOMY)
+    assert (len(report["compared"]), report["not_judged"]) == (1, [])
+    assert [request.body["messages"] for request in shop.provider.requests] == [then]
+    assert "cracked" in str(then)
+
+
+@pytest.mark.slow
+async def test_bad_options_are_refused_before_any_model_is_called(shop):
+    await shop.record(1)
+    for args, words in {
+        (): "needs a budget",
+        (*ROOMY, "--scorer", "nobody"): "no agent 'nobody'",
+        (*ROOMY, "--agent", "nobody"): "no run that has ended matches",
+    }.items():
+        done = shop.eval(*args)
+        assert (done.returncode, words in done.stderr, shop.provider.requests) == (2, True, []), done.stderr
