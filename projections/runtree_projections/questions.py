@@ -51,7 +51,7 @@ class Which(NamedTuple):
 def write(tx: Transaction, batch: Batch) -> None:
     """After the table of runs, which says whose they are."""
     closed = {e.question_closed.answer.question_id for _, e in batch.of_kind["question_closed"]}
-    asked = [(at, e.question_asked) for at, e in batch.of_kind["question_asked"] if not e.reused]
+    asked = [(at, e.question_asked) for at, e in batch.of_kind["question_asked"]]
     if still_open := [(at, question) for at, question in asked if question.question_id not in closed]:
         sql = f"SELECT run_id, tenant, user_name FROM {RUNS} WHERE run_id = ANY(?)"
         found = tx.query(sql, list({question.run_id for _, question in still_open}))

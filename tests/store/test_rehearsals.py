@@ -2,11 +2,22 @@
 
 import asyncio
 import itertools
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from runtree import AccessDenied, Budget, InvalidRequest, Status, WrongState, agent, step, testing, tool
+from runtree import (
+    AccessDenied,
+    Budget,
+    InvalidRequest,
+    Status,
+    WrongState,
+    adapters,
+    agent,
+    step,
+    testing,
+    tool,
+)
 from runtree.testing import ToolCall
 from tests.support.waiting import all_events, eventually, of_kind
 
@@ -28,6 +39,12 @@ def pay(cents):
 def look(what):
     done.append(f"look {what}")
     return f"saw {what}"
+
+
+@step(read_only=True)
+async def delegate():
+    with suppress(Exception):  # As a framework does, to tell its model.
+        await adapters.tool_call("pay", {}, lambda: pay(1))
 
 
 @tool(approval=True)
@@ -146,7 +163,7 @@ async def test_a_sleep_that_was_a_time_out_still_loses_its_race(tmp_path):
         assert (await rehearsed(run)).final_text == "Hi"
 
 
-@pytest.mark.parametrize("change", ["secret", "receive", "continue", "batch", "step", "ask"])
+@pytest.mark.parametrize("change", ["secret", "receive", "continue", "batch", "step", "ask", "nested"])
 async def test_code_that_would_need_someone_or_do_something_diverges_and_does_not_clean_up(change):
     @agent(spawn_policy={"hold_above_children": 1})
     async def changing(ctx, prompt):
@@ -157,6 +174,7 @@ async def test_code_that_would_need_someone_or_do_something_diverges_and_does_no
             "batch": lambda: ctx.spawn_many("changing", ["a", "b"]),
             "step": lambda: ctx.step("pay", pay, 1),
             "ask": lambda: ctx.ask("Sure?"),
+            "nested": lambda: ctx.step("delegate", delegate),
         }
         if ctx.is_rehearsal:
             try:

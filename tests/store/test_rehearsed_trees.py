@@ -122,7 +122,11 @@ async def test_nothing_runs_that_is_not_read_only_and_nobody_is_asked_or_told(
     world, seen, trials = World(tmp_path), Counter(), set()
     async with AsyncExitStack() as stack:
         receiver = stack.enter_context(Receiver())
-        settings = {"webhook": {"url": f"http://127.0.0.1:{receiver.server_port}/"}, "listen": "127.0.0.1:0"}
+        webhook = {
+            "url": f"http://127.0.0.1:{receiver.server_port}/",
+            "events": ["question.asked", "run.ended"],
+        }
+        settings = {"webhook": webhook, "listen": "127.0.0.1:0"}
         members = [*world.tools(), *[player] * (host == "server")]
         opening = testing.simulate(*members, model=world.model, agents=tmp_path, **settings)
         sim = world.sim = await stack.enter_async_context(opening)
@@ -156,6 +160,8 @@ async def test_nothing_runs_that_is_not_read_only_and_nobody_is_asked_or_told(
                     [run.stop_reason for run in runs], crashes=len(crashes), reads=len(world.effects())
                 )
                 seen["answers"] += len(of_kind(events, "question_asked"))
+        last = await sim.run("general", "Last.")  # Ends are queued in order.
+        await eventually(lambda: any(last.run_id.encode() in body for _, _, body in receiver.posts))
         assert not [body for _, _, body in receiver.posts if any(each.encode() in body for each in trials)]
     assert all(seen[each] for each in ("effects", "finished", "diverged", "crashes", "reads", "answers")), (
         seen

@@ -105,7 +105,9 @@ async def tool_call(
     policy = marks_of(function).policy if function else ONCE
     # Inside a step it has no step of its own, at which a rehearsal would stop it.
     if in_step() and running.get().ctx.is_rehearsal and not policy.read_only:
-        raise refusal("DIVERGED", f"it would have run the tool {tool} with {text}, which is not read_only")
+        raise running.get().journal.diverge(
+            f"it would have run the tool {tool} with {text}, which is not read_only"
+        )
     return await _record(name or tool, run, policy, about, identity)
 
 

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from datetime import datetime
 from typing import TypeVar, cast
 
-from runtree.errors import refusal
+from runtree.errors import RuntreeError, refusal
 from runtree.replay import calls, files, mismatches
 from runtree.replay.calls import Call
 from runtree.replay.exchange import passages
@@ -15,7 +15,7 @@ from runtree.replay.secrets import DiscreetExchange
 from runtree.tasks.branches import current_branch
 from runtree.tasks.tracing import in_span
 from runtree.v1.action_pb2 import Action, Grant, Outcome
-from runtree.v1.event_pb2 import Drawn
+from runtree.v1.event_pb2 import Drawn, Mismatch
 from runtree.values.files import current_tray
 from runtree.values.secrets import refuse_secrets
 
@@ -116,6 +116,12 @@ class Journal(DiscreetExchange):
         )
         self.report(call.name(Action(draw=Drawn(value=value))))
         return value
+
+    def diverge(self, why: str) -> RuntreeError:
+        """Ends a rehearsal's run here, even if a framework catches the error that this gives."""
+        error = refusal("DIVERGED", why)
+        self._park(Mismatch(error=error.to_proto()))
+        return error
 
     def has_passed(self, patch: str) -> bool:
         """Whether this run, or the one that it is a fork of, got beyond this point before the patch."""

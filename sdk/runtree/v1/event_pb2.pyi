@@ -575,6 +575,7 @@ class Spawned(_message.Message):
     CLEANUP_SECONDS_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
     LIMIT_KEY_FIELD_NUMBER: _builtins.int
+    REHEARSAL_FIELD_NUMBER: _builtins.int
     mode: _run_pb2.SpawnMode.ValueType
     """How the parent spawned it."""
     runner: Global___Runner.ValueType
@@ -613,6 +614,8 @@ class Spawned(_message.Message):
     """The shared limit that it needs a place under. Empty if it runs in an ancestor's place."""
     limit_key: _builtins.str
     """If that limit is per user, tenant or label, a hash of which one."""
+    rehearsal: _builtins.bool
+    """Its tree is a rehearsal, so it has no effect."""
     @_builtins.property
     def spec(self) -> _run_pb2.RunSpec:
         """The spec, with defaults and inherited values filled in."""
@@ -680,10 +683,11 @@ class Spawned(_message.Message):
         cleanup_seconds: _builtins.float | None = ...,
         limit: _builtins.str = ...,
         limit_key: _builtins.str = ...,
+        rehearsal: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cleanup_seconds", b"_cleanup_seconds", "budget_ceiling", b"budget_ceiling", "cleanup_seconds", b"cleanup_seconds", "fork", b"fork", "spawn_policy", b"spawn_policy", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cleanup_seconds", b"_cleanup_seconds", "approval_tools", b"approval_tools", "budget_ceiling", b"budget_ceiling", "cleanup_seconds", b"cleanup_seconds", "defaulted", b"defaulted", "fork", b"fork", "granted_tools", b"granted_tools", "held", b"held", "idempotency_key", b"idempotency_key", "key_prefix", b"key_prefix", "leaf", b"leaf", "limit", b"limit", "limit_key", b"limit_key", "max_life_seconds", b"max_life_seconds", "mode", b"mode", "original_run_ids", b"original_run_ids", "parent_call", b"parent_call", "previous_run_id", b"previous_run_id", "runner", b"runner", "schedule", b"schedule", "spawn_policy", b"spawn_policy", "spawnable", b"spawnable", "spec", b"spec", "spec_digest", b"spec_digest", "stateful", b"stateful", "tenant", b"tenant", "traceparent", b"traceparent", "user", b"user", "wall_stops", b"wall_stops"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cleanup_seconds", b"_cleanup_seconds", "approval_tools", b"approval_tools", "budget_ceiling", b"budget_ceiling", "cleanup_seconds", b"cleanup_seconds", "defaulted", b"defaulted", "fork", b"fork", "granted_tools", b"granted_tools", "held", b"held", "idempotency_key", b"idempotency_key", "key_prefix", b"key_prefix", "leaf", b"leaf", "limit", b"limit", "limit_key", b"limit_key", "max_life_seconds", b"max_life_seconds", "mode", b"mode", "original_run_ids", b"original_run_ids", "parent_call", b"parent_call", "previous_run_id", b"previous_run_id", "rehearsal", b"rehearsal", "runner", b"runner", "schedule", b"schedule", "spawn_policy", b"spawn_policy", "spawnable", b"spawnable", "spec", b"spec", "spec_digest", b"spec_digest", "stateful", b"stateful", "tenant", b"tenant", "traceparent", b"traceparent", "user", b"user", "wall_stops", b"wall_stops"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cleanup_seconds: _TypeAlias = _typing.Literal["cleanup_seconds"]  # noqa: Y015
     _WhichOneofArgType__cleanup_seconds: _TypeAlias = _typing.Literal["_cleanup_seconds", b"_cleanup_seconds"]  # noqa: Y015
@@ -1281,6 +1285,8 @@ class StepsRequested(_message.Message):
         OPAQUE_FIELD_NUMBER: _builtins.int
         CALL_KEY_FIELD_NUMBER: _builtins.int
         ORIGINAL_KEY_FIELD_NUMBER: _builtins.int
+        READ_ONLY_FIELD_NUMBER: _builtins.int
+        ABOUT_FIELD_NUMBER: _builtins.int
         call: _builtins.int
         """Its number."""
         call_label: _builtins.str
@@ -1293,6 +1299,12 @@ class StepsRequested(_message.Message):
         """As in RunEvent."""
         original_key: _builtins.str
         """As in RunEvent."""
+        read_only: _builtins.bool
+        """It has no effect, so a rehearsal may run it."""
+        @_builtins.property
+        def about(self) -> Global___StepFinished:
+            """For a framework's model or tool call, what its record will say of that. Only a rehearsal keeps it."""
+
         def __init__(
             self,
             *,
@@ -1302,10 +1314,12 @@ class StepsRequested(_message.Message):
             opaque: _builtins.bool = ...,
             call_key: _builtins.str = ...,
             original_key: _builtins.str = ...,
+            read_only: _builtins.bool = ...,
+            about: Global___StepFinished | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["about", b"about"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "opaque", b"opaque", "original_key", b"original_key"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["about", b"about", "call", b"call", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "opaque", b"opaque", "original_key", b"original_key", "read_only", b"read_only"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -392,7 +392,7 @@ class RunResult(_message.Message):
     """Where it stands."""
     stop_reason: _builtins.str
     """Why it ended: finished, error, cancelled, parent_ended, refused, wall_limit,
-    max_iterations, max_output_tokens, token_budget, cost_budget or daily_cap.
+    max_iterations, max_output_tokens, token_budget, cost_budget, daily_cap or diverged.
     """
     final_text: _builtins.str
     """The answer, or the text streamed before the run was stopped."""
@@ -561,6 +561,7 @@ class Run(_message.Message):
     RETRIED_BY_FIELD_NUMBER: _builtins.int
     QUEUE_REASON_FIELD_NUMBER: _builtins.int
     ERROR_REASON_FIELD_NUMBER: _builtins.int
+    REHEARSAL_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """A root's id is its tree's id. A child's is its parent's, a dot and a number."""
     parent_run_id: _builtins.str
@@ -599,6 +600,8 @@ class Run(_message.Message):
     """For a run that waits for an earlier turn or for its agent's limit, the reason in words."""
     error_reason: _builtins.str
     """If it ended with an error, that error's reason."""
+    rehearsal: _builtins.bool
+    """Its tree is a rehearsal."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Its labels, inherited ones included."""
@@ -656,10 +659,11 @@ class Run(_message.Message):
         retried_by: _builtins.str = ...,
         queue_reason: _builtins.str = ...,
         error_reason: _builtins.str = ...,
+        rehearsal: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "end_time", b"end_time", "spawn_time", b"spawn_time", "start_time", b"start_time", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "awaiting_input", b"awaiting_input", "budget", b"budget", "conversation", b"conversation", "end_time", b"end_time", "error_reason", b"error_reason", "forked_at_sequence", b"forked_at_sequence", "forked_from", b"forked_from", "labels", b"labels", "mode", b"mode", "open_questions", b"open_questions", "parent_run_id", b"parent_run_id", "park_reason", b"park_reason", "queue_reason", b"queue_reason", "retried_by", b"retried_by", "reused", b"reused", "run_id", b"run_id", "schedule", b"schedule", "spawn_time", b"spawn_time", "start_time", b"start_time", "status", b"status", "stop_reason", b"stop_reason", "title", b"title", "total_usage", b"total_usage", "usage", b"usage", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "awaiting_input", b"awaiting_input", "budget", b"budget", "conversation", b"conversation", "end_time", b"end_time", "error_reason", b"error_reason", "forked_at_sequence", b"forked_at_sequence", "forked_from", b"forked_from", "labels", b"labels", "mode", b"mode", "open_questions", b"open_questions", "parent_run_id", b"parent_run_id", "park_reason", b"park_reason", "queue_reason", b"queue_reason", "rehearsal", b"rehearsal", "retried_by", b"retried_by", "reused", b"reused", "run_id", b"run_id", "schedule", b"schedule", "spawn_time", b"spawn_time", "start_time", b"start_time", "status", b"status", "stop_reason", b"stop_reason", "title", b"title", "total_usage", b"total_usage", "usage", b"usage", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

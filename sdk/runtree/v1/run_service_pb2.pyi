@@ -323,6 +323,7 @@ class RunFilter(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     ERROR_REASON_FIELD_NUMBER: _builtins.int
     RETRIED_FIELD_NUMBER: _builtins.int
+    REHEARSALS_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """This agent."""
     parent_run_id: _builtins.str
@@ -353,6 +354,8 @@ class RunFilter(_message.Message):
     """Runs that ended with an error of this reason."""
     retried: _builtins.bool
     """Runs that have been retried or, if false, that have not."""
+    rehearsals: _builtins.bool
+    """Only rehearsals. Without it they are left out, unless parent_run_id, run_id_prefix or usage is given."""
     @_builtins.property
     def statuses(self) -> _containers.RepeatedScalarFieldContainer[_run_pb2.RunStatus.ValueType]:
         """Any of these statuses."""
@@ -395,10 +398,11 @@ class RunFilter(_message.Message):
         text: _builtins.str = ...,
         error_reason: _builtins.str = ...,
         retried: _builtins.bool | None = ...,
+        rehearsals: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_retried", b"_retried", "retried", b"retried", "spawned_after", b"spawned_after", "spawned_before", b"spawned_before", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retried", b"_retried", "agent", b"agent", "conversation", b"conversation", "error_reason", b"error_reason", "forked_from", b"forked_from", "has_conversation", b"has_conversation", "has_questions", b"has_questions", "labels", b"labels", "mine", b"mine", "parent_run_id", b"parent_run_id", "retried", b"retried", "roots_only", b"roots_only", "run_id_prefix", b"run_id_prefix", "schedule", b"schedule", "spawned_after", b"spawned_after", "spawned_before", b"spawned_before", "statuses", b"statuses", "text", b"text", "usage", b"usage", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retried", b"_retried", "agent", b"agent", "conversation", b"conversation", "error_reason", b"error_reason", "forked_from", b"forked_from", "has_conversation", b"has_conversation", "has_questions", b"has_questions", "labels", b"labels", "mine", b"mine", "parent_run_id", b"parent_run_id", "rehearsals", b"rehearsals", "retried", b"retried", "roots_only", b"roots_only", "run_id_prefix", b"run_id_prefix", "schedule", b"schedule", "spawned_after", b"spawned_after", "spawned_before", b"spawned_before", "statuses", b"statuses", "text", b"text", "usage", b"usage", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__retried: _TypeAlias = _typing.Literal["retried"]  # noqa: Y015
     _WhichOneofArgType__retried: _TypeAlias = _typing.Literal["_retried", b"_retried"]  # noqa: Y015
@@ -1528,6 +1532,7 @@ class ForkRunRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     MAX_WALL_SECONDS_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    REHEARSAL_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The original's root."""
     at_sequence: _builtins.int
@@ -1538,6 +1543,10 @@ class ForkRunRequest(_message.Message):
     """The fork's wall limit. Unset takes the original's."""
     idempotency_key: _builtins.str
     """As in StartRunRequest."""
+    rehearsal: _builtins.bool
+    """Has no effect: model calls are made anew, and all else comes from the record. The tree must have ended.
+    Another user's needs the scope admin.
+    """
     @_builtins.property
     def budget(self) -> _run_pb2.Budget:
         """The fork's budget, for new work alone. Unset takes the original's."""
@@ -1551,10 +1560,11 @@ class ForkRunRequest(_message.Message):
         model: _builtins.str = ...,
         max_wall_seconds: _builtins.float | None = ...,
         idempotency_key: _builtins.str = ...,
+        rehearsal: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "budget", b"budget", "max_wall_seconds", b"max_wall_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "at_sequence", b"at_sequence", "budget", b"budget", "idempotency_key", b"idempotency_key", "max_wall_seconds", b"max_wall_seconds", "model", b"model", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "at_sequence", b"at_sequence", "budget", b"budget", "idempotency_key", b"idempotency_key", "max_wall_seconds", b"max_wall_seconds", "model", b"model", "rehearsal", b"rehearsal", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_wall_seconds: _TypeAlias = _typing.Literal["max_wall_seconds"]  # noqa: Y015
     _WhichOneofArgType__max_wall_seconds: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds"]  # noqa: Y015

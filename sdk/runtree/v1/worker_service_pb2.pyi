@@ -199,6 +199,7 @@ class RunUpdate(_message.Message):
     STATE_PAYLOAD_FIELD_NUMBER: _builtins.int
     PARKED_FIELD_NUMBER: _builtins.int
     ORIGINAL_TREE_IDS_FIELD_NUMBER: _builtins.int
+    REHEARSAL_FIELD_NUMBER: _builtins.int
     KEY_PREFIX_FIELD_NUMBER: _builtins.int
     STOPPING_FIELD_NUMBER: _builtins.int
     CLEANUP_SECONDS_FIELD_NUMBER: _builtins.int
@@ -220,6 +221,8 @@ class RunUpdate(_message.Message):
     """A step that follows at once from this news, with no action before it, need not ask."""
     parked: _builtins.bool
     """With `assigned`: the run is parked. Send `matched` if the code fits its history."""
+    rehearsal: _builtins.bool
+    """With `assigned`: the run is in a rehearsal."""
     key_prefix: _builtins.str
     """With `assigned`: a step's key is this, a slash and its call_key. If it is empty, the run is from
     format 1 or 2, and the key is the run's id, a slash and the step's number.
@@ -290,6 +293,7 @@ class RunUpdate(_message.Message):
         state_payload: _payload_pb2.Payload | None = ...,
         parked: _builtins.bool = ...,
         original_tree_ids: _abc.Iterable[_builtins.str] | None = ...,
+        rehearsal: _builtins.bool = ...,
         key_prefix: _builtins.str = ...,
         stopping: _builtins.bool = ...,
         cleanup_seconds: _builtins.float = ...,
@@ -302,7 +306,7 @@ class RunUpdate(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["assigned", b"assigned", "dropped", b"dropped", "kind", b"kind", "original", b"original", "outcome", b"outcome", "recorded", b"recorded", "resumed", b"resumed", "state", b"state", "state_payload", b"state_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "assigned", b"assigned", "attempt", b"attempt", "cleanup_seconds", b"cleanup_seconds", "dropped", b"dropped", "key_prefix", b"key_prefix", "kind", b"kind", "limit_keys", b"limit_keys", "memory", b"memory", "original", b"original", "original_tree_ids", b"original_tree_ids", "outcome", b"outcome", "parked", b"parked", "recorded", b"recorded", "remembers", b"remembers", "resumed", b"resumed", "run_id", b"run_id", "state", b"state", "state_payload", b"state_payload", "stopping", b"stopping", "tenant", b"tenant", "traceparent", b"traceparent", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "assigned", b"assigned", "attempt", b"attempt", "cleanup_seconds", b"cleanup_seconds", "dropped", b"dropped", "key_prefix", b"key_prefix", "kind", b"kind", "limit_keys", b"limit_keys", "memory", b"memory", "original", b"original", "original_tree_ids", b"original_tree_ids", "outcome", b"outcome", "parked", b"parked", "recorded", b"recorded", "rehearsal", b"rehearsal", "remembers", b"remembers", "resumed", b"resumed", "run_id", b"run_id", "state", b"state", "state_payload", b"state_payload", "stopping", b"stopping", "tenant", b"tenant", "traceparent", b"traceparent", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["assigned", "outcome", "dropped", "recorded", "resumed", "original"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

@@ -58,7 +58,8 @@ class Deliveries:
             of_root = RunEvent(run_id=row["originator_id"]).SerializeToString()
             if kind is ENDED and not bytes(row["beginning"]).startswith(of_root):
                 continue
-            if (root := root_of(row["originator_id"])) and root.runner != RUNNER_JOB and wants(root.tenant):
+            root = root_of(row["originator_id"])
+            if root and root.runner != RUNNER_JOB and not root.rehearsal and wants(root.tenant):
                 rows.append((row["position"], root.tenant, 0, 0))
         move = "UPDATE tracking SET notification_id = ? WHERE application_name = ? AND notification_id = ?"
         with self._db.transaction(kind.tracked_as) as tx:

@@ -37,9 +37,12 @@ export class Tools {
       if (fields(tool).isProviderExecuted)
         throw new TypeError(`the provider runs the tool ${name}, so Runtree cannot record its calls`);
       const execute = (tool.execute as Execute | undefined)?.bind(tool);
+      const readOnly = fields(tool).readOnly === true;
       return [
         name,
-        execute ? { ...tool, execute: this.#recorded(name, execute, delegates.includes(name)) } : tool,
+        execute
+          ? { ...tool, execute: this.#recorded(name, execute, delegates.includes(name), readOnly) }
+          : tool,
       ];
     });
     return Object.fromEntries(entries) as ToolSet;
@@ -73,7 +76,7 @@ export class Tools {
     };
   }
 
-  #recorded(name: string, execute: Execute, isDelegate: boolean): Execute {
+  #recorded(name: string, execute: Execute, isDelegate: boolean, readOnly: boolean): Execute {
     return (given, options) => {
       const { toolCallId: id, abortSignal: signal } = options;
       const input = this.#edited.get(id) ?? given;
@@ -83,7 +86,7 @@ export class Tools {
         return this.calls.within(() => delegation.run(JSON.stringify(dependsOn), run));
       }
       const run = (abortSignal: AbortSignal) => lastOf(execute(input, { ...options, abortSignal }));
-      return this.calls.tool(name, id, input, run, { dependsOn, signal });
+      return this.calls.tool(name, id, input, run, { dependsOn, signal, readOnly });
     };
   }
 }

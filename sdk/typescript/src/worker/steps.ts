@@ -61,7 +61,7 @@ export class StepCall implements Step {
     private readonly work: (step: StepContext) => unknown,
     private readonly options: StepOptions & { output?: Schema },
     readonly callers?: Callers,
-    private readonly about?: About,
+    readonly about?: About,
   ) {
     checkNames(options, "dependsOn attempts timeoutSeconds retryIf limit readOnly errors output signal");
     const { attempts = 1, timeoutSeconds = 1, limit = "", dependsOn = [], errors = [] } = options;

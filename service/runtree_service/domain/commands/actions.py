@@ -65,7 +65,6 @@ def _act(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> N
         case "step" if action.call:
             if not calls.is_over(run, action.call):
                 calls.settle_step(tree, run, action, rules)
-                effects.heed(tree, run, action.step.error)
         case "retry" if action.call:
             if not calls.is_over(run, action.call):
                 error = lifecycle.agent_error(action.retry.error)

@@ -50,6 +50,11 @@ export class Calls {
 
   tool<T>(tool: string, toolCallId: string, input: unknown, run: Work<T>, options: StepOptions): Promise<T> {
     const toolArguments = this.place.journal.secrets.masked(argumentsAsJson(input));
+    // Inside a step it has no step of its own, at which a rehearsal would stop it.
+    if (this.inStep && this.place.journal.assignment.rehearsal && !options.readOnly) {
+      const why = `it would have run the tool ${tool} with ${toolArguments}, which is not read_only`;
+      return Promise.reject(this.place.journal.diverge(why));
+    }
     return this.#step(tool, run, options, { tool, toolCallId, toolArguments });
   }
 

@@ -3,6 +3,7 @@
 import { create, type MessageInitShape } from "@bufbuild/protobuf";
 import type { RuntreeError } from "../../errors.js";
 import { type Action, ActionSchema, type Grant, type Outcome } from "../../gen/runtree/v1/action_pb.js";
+import type { StepFinishedSchema } from "../../gen/runtree/v1/event_pb.js";
 import type { RecordedCall } from "../../gen/runtree/v1/worker_service_pb.js";
 import type { RunFiles } from "../files.js";
 import { Deferred, type Permit } from "../waits.js";
@@ -23,6 +24,8 @@ export interface Step {
   /** Its function's text names the key, so it could act on it before a later record is durable. */
   readsItsKey: boolean;
   readOnly?: boolean;
+  /** What the record of a framework's model or tool call says of it. */
+  about?: MessageInitShape<typeof StepFinishedSchema>;
   /** Unless it is a step of Runtree's own. */
   callers?: Callers;
   /** Makes one attempt, or fails it with the refusal. Gives the action that records it: `step` or `retry`. */
@@ -113,6 +116,7 @@ export function request(steps: Call[]): Action {
     ...step.identity,
     opaque: step.args.opaque,
     readOnly: step.step?.readOnly,
+    about: step.step?.about,
   }));
   return action({ case: "request", value: { steps: named } });
 }

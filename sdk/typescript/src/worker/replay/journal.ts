@@ -1,5 +1,6 @@
 /** What a run's code calls on: it makes calls, draws values and ends through its journal. */
 
+import { refusal, type RuntreeError } from "../../errors.js";
 import type { Action, Outcome } from "../../gen/runtree/v1/action_pb.js";
 import { Deferred, MAX_TIMER_MS } from "../waits.js";
 import { Digester, NO_ARGUMENTS, short } from "./arguments.js";
@@ -70,6 +71,13 @@ export class Journal extends DiscreetExchange {
     if ((record ?? this.matcher.originals.find(label))?.drawn === "") await this.patch(label, mark);
     else this.#draw(new Call(label, NO_ARGUMENTS), NOWHERE, "true");
     return true;
+  }
+
+  /** Ends a rehearsal's run here, even if a framework catches the error that this gives. */
+  diverge(why: string): RuntreeError {
+    const error = refusal("DIVERGED", why);
+    this.close(action({ case: "mismatch", value: { error: { reason: error.reason, message: why } } }));
+    return error;
   }
 
   /**
