@@ -17,4 +17,4 @@ jobs:
         with:
           python-version: "3.12"
       - run: pip install -r requirements.txt
-      - run: runtree eval --agent support --days 7 --scorer names_the_order --max-cost-micros 2000000
+      - run: runtree eval --agent support --since 7d --scorer names_the_order --max-cost-micros 2000000

@@ -142,7 +142,7 @@ async def test_an_interrupted_eval_resumes_with_the_same_runs_and_pays_for_none_
         return as_told(request)
 
     shop.provider.script = hang_at_the_sixth
-    command = [RUNTREE, "eval", *SCORED, *map(str, ROOMY), "--at-once", "1"]
+    command = [RUNTREE, "eval", "--since", "1h", *SCORED, *map(str, ROOMY), "--at-once", "1"]
     with subprocess.Popen(
         command, env=environment(**shop.env), cwd=shop.folder, stderr=subprocess.PIPE
     ) as first:
@@ -153,7 +153,7 @@ async def test_an_interrupted_eval_resumes_with_the_same_runs_and_pays_for_none_
         assert b"Traceback" not in first.communicate(timeout=30)[1]
     shop.provider.script = as_told
     await shop.record(1)
-    code, report = shop.report(*SCORED, *ROOMY)
+    code, report = shop.report("--since", "1h", *SCORED, *ROOMY)
     assert (code, len(report["compared"])) == (0, 8)
     assert len({order_of(request) for request in shop.provider.requests}) == 3
 
@@ -179,6 +179,7 @@ async def test_bad_options_are_refused_before_any_model_is_called(shop):
     await shop.record(1)
     for args, words in {
         (): "needs a budget",
+        (*ROOMY, "--status", "completed"): "unfair",
         (*ROOMY, "--scorer", "nobody"): "no agent 'nobody'",
         (*ROOMY, "--agent", "nobody"): "no run that has ended matches",
     }.items():

@@ -7,7 +7,7 @@ import { agent, serve } from "runtree/worker";
 type Line = [string, string] | ["together", Line[]];
 
 const player = agent({ name: "player" }, async (ctx, prompt: string) => {
-  const folder = String(ctx.params.folder);
+  const folder = ctx.params.folder as string;
   const scripts = JSON.parse(readFileSync(`${folder}/scripts.json`, "utf8")) as Record<string, Line[]>;
   const write = (what: string) => (appendFileSync(`${folder}/effects`, `${what}\n`), what);
   const child = { params: ctx.params };

@@ -5,14 +5,12 @@ import json
 import shutil
 import sys
 from contextlib import aclosing
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from runtree import Budget, Client, Status
-from runtree_service.cli import runs
 from runtree_service.cli.common import (
     DEFAULT_SERVER,
     Agents,
@@ -23,28 +21,27 @@ from runtree_service.cli.common import (
     command,
     connect,
     fail,
-    pairs,
 )
 from runtree_service.cli.evals.report import EXIT_CODES, Case, Report
+from runtree_service.cli.filters import Which, with_filters
 from runtree_service.cli.render import counted, one_line
 from runtree_service.domain.jobs import JOBS
 
 app = typer.Typer()
 
-# No option narrows these: runs that are picked for having gone well do worse next time, by chance alone.
-ENDED_BY_THEMSELVES = [Status.COMPLETED, Status.FAILED, Status.TIMED_OUT]
+FAILURES = {Status.FAILED, Status.TIMED_OUT}
+# An eval resumes although these options have changed.
+MAY_CHANGE = ("max_tokens", "max_cost_micros", "at_once", "as_json", "token")
 MOST = 2**63 - 1
 
 
 @app.command("eval")
+@with_filters
 @command
 async def evaluate(
+    context: typer.Context,
+    which: Which,
     agents: Agents = None,
-    agent: runs.OfAgent = None,
-    schedule: runs.OfSchedule = None,
-    conversation: runs.OfConversation = None,
-    label: runs.Labels = None,
-    days: Annotated[int | None, typer.Option(min=1, max=10_000, help="Only those of the last days.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="How many runs, newest first.")] = 100,
     scorer: Annotated[str, typer.Option(help="An agent of the folder, which gives each side a number.")] = "",
     model: Annotated[
@@ -71,18 +68,14 @@ async def evaluate(
         fail("name the folder to try with --agents")
     if not (max_tokens or max_cost_micros):
         fail("an eval needs a budget: give --max-tokens or --max-cost-micros")
-    which: dict[str, Any] = {
-        "agent": agent,
-        "schedule": schedule,
-        "conversation": conversation,
-        "labels": pairs(label, "--label"),
-    }
+    # Runs that are picked for having gone well do worse next time, by chance alone.
+    if not set(which.get("statuses", ())) <= FAILURES or which.get("retried") is False:
+        fail("--not-retried, and any --status but failed and timed_out, would make the comparison unfair")
     async with await connect(server, token, tls) as client:
         me = await client.caller()
-        options = server, me.tenant, me.user, which, days, limit, scorer, model
-        with private_folder(settings, options) as folder:
-            since = datetime.now(UTC) - timedelta(days=days) if days else None
-            which = which | {"spawned_after": since, "mine": "admin" not in me.scopes}
+        options = sorted((name, value) for name, value in context.params.items() if name not in MAY_CHANGE)
+        with private_folder(settings, (me.tenant, me.user, options)) as folder:
+            which = {"statuses": [Status.COMPLETED, *FAILURES], **which, "mine": "admin" not in me.scopes}
             run_ids = await _plan(client, folder / "runs.json", which, limit)
             print(f"{folder} has copies of the runs, until all are judged", file=sys.stderr)
             async with open_stage(settings, folder, client) as stage:
@@ -104,13 +97,13 @@ async def evaluate(
     raise typer.Exit(EXIT_CODES[report.verdict])
 
 
-async def _plan(client: Client, file: Path, which: dict[str, Any], limit: int) -> list[str]:
+async def _plan(client: Client, file: Path, which: Which, limit: int) -> list[str]:
     """Made once, so that an eval which resumes has the same runs. A retry would count its task twice."""
     if file.exists():
         print("resuming", file=sys.stderr)
         return list(json.loads(file.read_text()))
     run_ids = []
-    async with aclosing(client.list_runs(roots_only=True, statuses=ENDED_BY_THEMSELVES, **which)) as found:
+    async with aclosing(client.list_runs(roots_only=True, **which)) as found:
         async for run in found:
             run_ids += [run.run_id] * (not run.forked_from and run.agent not in JOBS)
             if len(run_ids) == limit:
