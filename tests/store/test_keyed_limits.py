@@ -263,6 +263,17 @@ async def test_a_simulation_does_not_take_a_queue_for_a_wait():
     assert [round((time - times[0]) / 3600) for time in times] == [0, 1, 2]
 
 
+async def test_a_rehearsal_takes_no_place(sqlite):
+    async with embed(sqlite, clerk, desk=ONE) as client:
+        past = await client.start("clerk")
+        await past.send("go")
+        await past.result()
+        await running(await client.start("clerk"))
+        rehearsal = await past.fork(rehearsal=True)
+        assert (await rehearsal.result()).status == Status.COMPLETED
+        assert "queued" not in map(kind, await all_events(rehearsal))
+
+
 async def test_an_agent_file_must_name_a_limit_that_exists(tmp_path):
     (tmp_path / "writer.md").write_text("---\nlimit: dsk\n---\nWrite.")
     with pytest.raises(SetupError, match=r"writer.*there is no limit 'dsk'"):

@@ -51,6 +51,7 @@ async def test_only_roots_that_end_from_now_on_are_posted_in_a_small_body_until_
     async with runtree.embed(work, db=db, webhook=hook | {"events": BOTH}) as client:
         await (await client.delete_runs(old.run_id)).result()
         parent = await client.run("work", "parent", labels={"order": "7"})
+        await (await client.handle(parent.run_id).fork(rehearsal=True)).result()
         failed = await client.run("work", "fail")
         await eventually(lambda: len({headers["webhook-id"] for _, headers, _ in receiver.posts}) >= 2)
     receiver.script, receiver.posts = lambda _: 204, []

@@ -93,7 +93,7 @@ def _freeze(terms: ev.Spawned, parent: Run | None, rules: Rules) -> ev.Spawned:
         spec.labels.update({**from_above, **spec.labels})
     if spec.labels:
         checks.labels(spec.labels, "spec.labels")
-    if agent.limit:
+    if agent.limit and not terms.rehearsal:  # It would hold up real runs.
         terms.limit, terms.limit_key = agent.limit, key_of(agent.limit, terms, rules)
     if agent.approval or (parent and parent.terms.approval_tools):
         terms.approval_tools.extend(
