@@ -109,7 +109,7 @@ async def indexing(postgres):
 async def bulk(postgres):
     async def retry(trees):
         async with served(db := postgres.new_database()) as it:
-            failed = await it.client.run("fails_once", "A-ORIGIN")
+            failed = await it.client.run("fails_once", "the same for all")
             await asyncio.to_thread(copy_tree, db, failed.run_id, trees - 1)
             await it.client.usage()
             another = partial(completed, it.client, "child", "x")

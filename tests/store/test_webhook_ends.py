@@ -19,6 +19,7 @@ BOTH = ["question.asked", "run.ended"]
 
 @agent
 async def work(ctx, prompt):
+    ctx.label(depth=str(ctx.run_id.count(".")))
     match prompt:
         case "parent":
             await ctx.spawn_many([Spec("work")])
@@ -65,7 +66,7 @@ async def test_only_roots_that_end_from_now_on_are_posted_in_a_small_body_until_
     large, error = runs[parent.run_id], runs[failed.run_id]["error"]
     assert (large["status"], large["labels"], large["truncated"]) == (
         "RUN_STATUS_COMPLETED",
-        {"order": "7"},
+        {"order": "7", "depth": "0"},
         True,
     )
     assert large["finalText"].startswith("éé") and "no stock" in error["message"]

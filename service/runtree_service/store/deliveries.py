@@ -87,6 +87,7 @@ class Deliveries:
                 if root := self._root(str(note.originator_id)):
                     event = parse(RunEvent, note.state)
                     if event.WhichOneof("kind") in ENDS:
+                        root.spec.labels.update(self._later_labels(event.run_id))
                         return Delivery(row["attempts"], ENDED, event, root)
                     if event.parked.question_id:
                         event.question_asked.CopyFrom(mismatch_question(event, root.user))
@@ -101,6 +102,18 @@ class Deliveries:
 
     def remove(self, position: int) -> None:
         self._db.query("DELETE FROM deliveries WHERE position = ?", position)
+
+    def _later_labels(self, tree_id: str) -> dict[str, str]:
+        """The root's, if its code has labelled it. The last event that says so has them all."""
+        of_root = RunEvent(run_id=tree_id).SerializeToString()
+        sql = (
+            "SELECT state FROM events WHERE originator_id = ? AND topic = ANY(?) "
+            f"AND substr(state, 1, {len(of_root)}) = ? ORDER BY originator_version DESC LIMIT 1"
+        )
+        for row in self._db.query(sql, tree_id, ["run.labelled", "run.continued"], of_root):
+            event = RunEvent.FromString(row["state"])
+            return {**event.labelled.previous, **event.labelled.labels, **event.continued.labels}
+        return {}
 
     def _root(self, tree_id: str) -> Spawned | None:
         """None if the tree was pruned."""
