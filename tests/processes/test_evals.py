@@ -185,3 +185,14 @@ async def test_bad_options_are_refused_before_any_model_is_called(shop):
     }.items():
         done = shop.eval(*args)
         assert (done.returncode, words in done.stderr, shop.provider.requests) == (2, True, []), done.stderr
+
+
+@pytest.mark.slow
+async def test_one_run_is_rehearsed_on_the_server_and_listed_apart(shop):
+    await shop.record(1)
+    original = json.loads(runtree("list", "--json", env=shop.env).stdout)["runId"]
+    done = runtree("rehearse", original, env=shop.env)
+    assert (done.returncode, f"a rehearsal of {original}" in done.stderr, shop.refunds()) == (0, True, 1)
+    assert (
+        json.loads(runtree("list", "--rehearsals", "--json", env=shop.env).stdout)["forkedFrom"] == original
+    )

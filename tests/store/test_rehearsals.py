@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 from contextlib import asynccontextmanager, suppress
 
 import pytest
@@ -19,6 +20,8 @@ from runtree import (
     tool,
 )
 from runtree.testing import ToolCall
+from tests.support import sandbox
+from tests.support.provider import Provider
 from tests.support.waiting import all_events, eventually, of_kind
 
 DAY = 86_400
@@ -262,3 +265,60 @@ async def test_a_live_tree_is_refused_and_another_user_s_needs_admin_and_stays_t
             await trial.send("Read me her mail.")
         await trial.cancel()
         assert (await trial.get()).run.user == "ann"
+
+
+async def test_a_retry_is_rehearsed_with_what_it_took_from_its_original():
+    fails = [True]
+
+    @agent
+    async def part(ctx, prompt):
+        return [await ctx.ask("Pay?"), await ctx.step("pay", pay, 5), ctx.is_rehearsal]
+
+    @agent
+    async def whole(ctx, prompt):
+        said = (await ctx.spawn("part")).structured
+        assert not fails.pop()
+        return said
+
+    async with testing.simulate(part, whole) as sim:
+        await answered(sim, run := await sim.start("whole"), "yes")
+        fails += [False, False]
+        await (retry := await run.fork()).result()
+        assert ((await rehearsed(retry)).structured, done) == (["yes", "paid 5", True], [])
+
+
+async def test_a_request_that_has_the_provider_call_other_servers_is_not_sent():
+    @agent
+    async def hosted(ctx, prompt):
+        @step(read_only=True, depends_on=[])
+        async def ask():
+            body = {"model": "m", "input": "Pay.", "tools": [{"type": "mcp", "server_label": "bank"}]}
+            with suppress(Exception):
+                await ctx.http_client().post(f"{provider.url}/responses", json=body)
+
+        return await ctx.step("ask", ask)
+
+    with Provider() as provider:
+        async with testing.simulate(hosted) as sim:
+            await (run := await sim.start("hosted")).result()
+            assert ((await rehearsed(run)).stop_reason, len(provider.requests)) == ("diverged", 1)
+
+
+async def test_the_sandbox_begins_as_the_original_s_did_and_its_edits_come_from_the_record(tmp_path):
+    def anew(*turns):
+        def script(request):
+            request.body["messages"][1]["content"] = json.dumps(turns)
+            return sandbox.obey(request)
+
+        provider.script = script
+        return rehearsed(run)
+
+    edit, read = sandbox.write("log", "new"), sandbox.read("log")
+    with Provider(sandbox.obey) as provider:
+        settings = sandbox.settings(tmp_path, provider)
+        (settings["workspace"] / "log").write_text("old")
+        async with testing.serve(**settings) as client:
+            run, _ = await sandbox.do(client, edit)
+            before, _, _, after = json.loads((await anew(read, [read, edit], read)).value)
+            assert ("old" in before, "new" in after) == (True, True)
+            assert (await anew(sandbox.bash("ls"))).stop_reason == "diverged"

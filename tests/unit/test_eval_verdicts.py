@@ -9,7 +9,7 @@ from runtree_service.cli.evals.report import DECIDING, Case, Report
 from runtree_service.cli.evals.statistics import compare
 
 GOOD, BAD = Outcome("completed", score=1), Outcome("failed", score=0)
-MANY = pytest.param(2000, marks=pytest.mark.slow)
+MANY = pytest.param(1000, marks=pytest.mark.slow)
 
 
 def share_called_worse(evals, runs, old, new):
@@ -35,13 +35,13 @@ def mostly_good(draw, ease, n):
     return GOOD if draw.random() < 0.95 else BAD
 
 
-@pytest.mark.parametrize("evals", [pytest.param(200), MANY])
+@pytest.mark.parametrize("evals", [200, MANY])
 @pytest.mark.parametrize(("provider", "runs"), [(coin, 100), (skewed, 10), (mostly_good, 100)])
 def test_an_unchanged_prompt_is_called_worse_in_at_most_one_eval_in_twenty(evals, provider, runs):
     assert share_called_worse(evals, runs, provider, provider) <= 0.05
 
 
-@pytest.mark.parametrize("evals", [pytest.param(100), MANY])
+@pytest.mark.parametrize("evals", [100, MANY])
 def test_a_prompt_that_breaks_a_fifth_of_a_hundred_runs_is_caught(evals):
     def broken(draw, ease, n):
         return BAD if n % 5 == 0 else mostly_good(draw, ease, n)

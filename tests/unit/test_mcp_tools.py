@@ -156,3 +156,12 @@ async def test_an_error_loses_the_credentials_that_the_server_was_given(shop, mo
     with pytest.raises(ToolError) as raised:
         await call(echo, "0123456789abc is not for redis://:pw@cache", isError=True)
     assert str(raised.value) == "*** is not for redis://:***@cache"
+
+
+async def test_only_the_tools_that_the_settings_name_are_read_only(shop):
+    shop.names = ["find", "pay"]
+    tools = await shop.tools(read_only=["find"])
+    assert {name: tool.read_only for name, tool in tools.items()} == {
+        "mcp__x__find": True,
+        "mcp__x__pay": False,
+    }

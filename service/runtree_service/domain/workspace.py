@@ -40,8 +40,11 @@ def _set_by(event: RunEvent, version_id: str) -> str:
 
 
 def _apply(tree: Tree, run: Run, event: RunEvent) -> None:
-    if run.terms.rehearsal and event.tool_finished.changed_paths:  # It began before the original's edits.
-        tree.root[Workspace].version_id = event.tool_finished.workspace_id
+    finished = event.tool_finished
+    if run.terms.rehearsal and finished.workspace_id:
+        # It began before the original's edits. They wait for no reader, so one must not take them back.
+        if finished.changed_paths or not (event.reused or version_of(tree)):
+            tree.root[Workspace].version_id = finished.workspace_id
     elif version_id := _set_by(event, version_of(tree)):
         tree.root[Workspace].version_id = version_id
 
