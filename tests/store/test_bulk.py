@@ -142,6 +142,7 @@ async def test_a_job_with_no_filter_is_refused(sqlite):
                     await start(**filters)
 
 
+@pytest.mark.slow
 async def test_the_commands_take_filters_and_report_what_they_could_not_retry():
     async with testing.serve(caller, waiter, deps=Provider()) as client:
 
