@@ -15,6 +15,7 @@ from runtree.errors import RuntreeError, refusal
 from runtree.replay import passages
 from runtree.replay.calls import Call
 from runtree.replay.old_digests import OldDigest
+from runtree.replay.open_passages import innermost
 from runtree.running.invoke import running
 from runtree.v1.event_pb2 import StepFinished
 
@@ -44,12 +45,28 @@ async def step(
     return await _record(name, body, Policy(read_only=read_only), None, identity)
 
 
-async def passage(name: str, body: Callable[[], Awaitable[object]], *, read_only: bool = False) -> Any:
+async def passage(
+    name: str,
+    body: Callable[[], Awaitable[object]],
+    *,
+    read_only: bool = False,
+    signals: tuple[type[Exception], ...] = (),
+) -> Any:
     """For code that makes steps and asks questions. Once it has given its JSON data, replay skips it.
 
-    `read_only` says that it has no effect but through those, so a rehearsal may run it.
+    Replay also skips one that has raised, unless that was one of the framework's `signals`.
+    `read_only` says that it has no effect but through its calls, so a rehearsal may run it.
     """
-    return await (body() if in_step() else passages.run_or_skip(running.get().journal, name, body, read_only))
+    if in_step():
+        return await body()
+    ctx, journal = running.get()
+    return await passages.run_or_skip(journal, name, body, read_only, ctx.update_state, signals)
+
+
+def from_the_top() -> None:
+    """The passage's code is about to start again. What it has done through `ctx` is then not done twice."""
+    if not in_step() and (passage := innermost()):
+        passage.counts.clear()
 
 
 async def model_call(

@@ -17,7 +17,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from runtree import adapters
-from runtree.langgraph import models, tools, values
+from runtree.langgraph import embeddings, models, savers, tools, values
 from runtree.langgraph.conversation import Dialect, Keeper
 from runtree.langgraph.frames import Frame, NotDurable, divert, frame, here, setting
 from runtree.langgraph.nodes import Progress, Recorded, is_the_frameworks, progress, with_messages
@@ -31,7 +31,6 @@ STATE_METHODS = ("get_state", "get_state_history", "update_state", "bulk_update_
 
 _twin_of: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _twins: WeakSet[Any] = WeakSet()
-_threads_of: WeakKeyDictionary[Any, set[object]] = WeakKeyDictionary()
 
 
 def durable(graph: Graph, *, remember: bool = True, summarizer: BaseChatModel | None = None) -> Graph:
@@ -54,7 +53,7 @@ def _is_diverted(graph: Any) -> bool:
 
 async def _run(graph: Any, input: Any, config: Any, given: Any, work: Callable[..., Awaitable[Any]]) -> Any:
     """Calls `work` with the twin and its input."""
-    _refuse_what_cannot_be_replayed(graph, input, config, given)
+    _refuse_what_cannot_be_replayed(graph, input, given)
     outer, name, keys = frame.get(), graph.get_name(), _message_keys(graph)
     input = with_messages(input, keys)
     said = input.get("messages") if isinstance(input, dict) and "messages" in keys else None
@@ -68,6 +67,8 @@ async def _run(graph: Any, input: Any, config: Any, given: Any, work: Callable[.
             setting(frame, own),
             setting(progress, state := Progress(keeper)),
         ):
+            if not outer:
+                await savers.refuse_to_forget(graph, input, config, carries_messages=bool(keeper))
             first = await _with_ids(input, keys)
             if keeper:
                 first = first | {"messages": keeper.begin(first["messages"])}
@@ -109,7 +110,7 @@ def _require_state_graph(graph: object) -> None:
         )
 
 
-def _refuse_what_cannot_be_replayed(graph: Any, input: Any, config: Any, given: dict[str, Any]) -> None:
+def _refuse_what_cannot_be_replayed(graph: Any, input: Any, given: dict[str, Any]) -> None:
     _require_state_graph(graph)
     if tool := tools.stepping.get():
         raise NotDurable(
@@ -126,14 +127,8 @@ def _refuse_what_cannot_be_replayed(graph: Any, input: Any, config: Any, given: 
         raise NotDurable(
             "a subgraph with checkpointer=True would forget its state: keep that in its parent's"
         )
-    if isinstance(saver := graph.checkpointer, BaseCheckpointSaver):
-        if not isinstance(saver, InMemorySaver):
-            raise NotDurable(f"the run's log takes the place of {type(saver).__name__}: compile without it")
-        thread = (id(saver), (config or {}).get("configurable", {}).get("thread_id"))
-        if not frame.get() and thread in (threads := _threads_of.setdefault(adapters.current(), set())):
-            raise NotDurable("a thread_id does not carry state to a second call: use a conversation's turns")
-        if not frame.get():
-            threads.add(thread)
+    if isinstance(saver := graph.checkpointer, BaseCheckpointSaver) and not isinstance(saver, InMemorySaver):
+        raise NotDurable(f"the run's log takes the place of {type(saver).__name__}: compile without it")
 
 
 def _message_keys(graph: Any) -> list[str]:
@@ -149,21 +144,27 @@ def _twin(graph: Any) -> Any:
     if graph not in _twin_of:
         keys, nodes = _message_keys(graph), {}
         for name, node in graph.nodes.items():
-            changes: dict[str, Any] = {"writers": [_recorded_edge(name, each) for each in node.writers]}
+            policies = node.retry_policy or graph.retry_policy
+            # A timeout is for one attempt, so there LangGraph has to count them.
+            ours, theirs = ((), policies) if node.timeout else (policies, None)
+            writers = [_recorded_edge(name, each, ours) for each in node.writers]
+            changes: dict[str, Any] = {"writers": writers, "retry_policy": theirs}
             if name in graph.builder.nodes:
-                changes["bound"] = Recorded(name, node.bound, keys, waits=True)
+                changes["bound"] = Recorded(name, node.bound, keys, ours, waits=True)
             nodes[name] = node.copy(changes)
         # A cache's hit would hide a node from replay.
-        _twin_of[graph] = twin = graph.copy({"nodes": nodes, "checkpointer": False, "cache": None})
+        _twin_of[graph] = twin = graph.copy(
+            {"nodes": nodes, "checkpointer": False, "cache": None, "retry_policy": ()}
+        )
         _twins.add(twin)
     return _twin_of[graph]
 
 
-def _recorded_edge(source: str, writer: Any) -> Any:
+def _recorded_edge(source: str, writer: Any, policies: Any) -> Any:
     branch = getattr(writer.func, "__self__", None)
     if branch is None or not hasattr(branch, "path") or is_the_frameworks(branch.path):
         return writer
-    path = Recorded(f"the edge from {source}", branch.path, (), waits=False)
+    path = Recorded(f"the edge from {source}", branch.path, (), policies, waits=False)
     return branch._replace(path=path).run(**writer.kwargs)
 
 
@@ -216,6 +217,7 @@ def _refuse_state(*args: object, **kwargs: object) -> None:
 
 @functools.cache
 def _install() -> None:
+    embeddings.install()
     models.install()
     tools.install()
     methods: dict[str, Any] = {"ainvoke": _ainvoke, "astream": _astream, "invoke": _invoke, "stream": _stream}

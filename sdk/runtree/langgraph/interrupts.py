@@ -38,7 +38,9 @@ async def answering(
             return await one_pass(path, config, answers, work)
         except GraphInterrupt as raised:
             question = question_in(raised)
-        answers.append(await ask(*question))
+        with adapters.section("an interrupt", {}):  # Or a later pass would get an earlier one's answer.
+            answers.append(await ask(*question))
+        adapters.from_the_top()
 
 
 def question_in(raised: GraphInterrupt) -> list[Any]:

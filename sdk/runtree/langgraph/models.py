@@ -42,7 +42,7 @@ async def request(model: BaseChatModel, messages: list[BaseMessage], *args: Any,
     default_cap = (model.profile or {}).get("max_output_tokens", CLAUDES_FALLBACK_CAP)
     is_made_up = "max_tokens" not in kwargs and getattr(model, "max_tokens", None) == default_cap
     with setting(listener, writer := _Writer()):
-        async with adapters.Meter(client, _name(model), cap_is_made_up=is_made_up) as meter:
+        async with adapters.Meter(client, name_of(model), cap_is_made_up=is_made_up) as meter:
             result = await _agenerate(model, [messages], *args, **kwargs)
             reply = result.generations[0][0]
             if not meter.sees and (used := getattr(getattr(reply, "message", None), "usage_metadata", None)):
@@ -61,7 +61,7 @@ async def _recorded(model: BaseChatModel, messages: list[BaseMessage], *args: An
 
     said = values.gist([each for each in messages if each.type != "system"])
     # Instructions may be edited under a live run, or hold the time.
-    unseen = [_name(model), values.gist([each for each in messages if each.type == "system"])]
+    unseen = [name_of(model), values.gist([each for each in messages if each.type == "system"])]
     call = partial(adapters.model_call, "model", send, known_by={"messages": said}, unseen=unseen)
     return values.load(await here().once(("model", hash(said)), lambda _: call()))
 
@@ -96,7 +96,7 @@ def _refuse(manager: object, serialized: dict[str, Any] | None, *args: Any, **kw
     raise NotDurable(f"this call of {name} cannot be recorded: use a chat model's invoke, stream or batch")
 
 
-def _name(model: BaseChatModel) -> str:
+def name_of(model: object) -> str:
     return str(getattr(model, "model_name", None) or getattr(model, "model", None) or type(model).__name__)
 
 

@@ -1,7 +1,7 @@
 """Each node, and each conditional edge, is a passage: once it has finished, its result stands for it."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,14 +11,15 @@ from uuid import uuid4
 from langchain_core.messages import convert_to_messages
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import run_in_executor
-from langgraph.errors import ParentCommand
+from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.pregel import Pregel
-from langgraph.types import Command, Overwrite
+from langgraph.types import Command, Overwrite, RetryPolicy
 
 from runtree import adapters
 from runtree.langgraph import interrupts, tools, values
 from runtree.langgraph.conversation import Keeper
 from runtree.langgraph.frames import Path, here
+from runtree.langgraph.retries import retrying
 
 
 @dataclass
@@ -52,8 +53,14 @@ class Recorded(Runnable[Any, Any]):
     """`message_keys` are the keys of the state that `add_messages` reduces."""
 
     def __init__(
-        self, name: str, inner: Runnable[Any, Any], message_keys: Collection[str], waits: bool
+        self,
+        name: str,
+        inner: Runnable[Any, Any],
+        message_keys: Collection[str],
+        policies: Sequence[RetryPolicy],
+        waits: bool,
     ) -> None:
+        self._policies = policies
         self.name, self._label, self._inner, self._message_keys = name, name, inner, message_keys
         self._waits = waits and not (isinstance(inner, Pregel) or is_the_frameworks(inner))
         function = getattr(inner, "func", None) or getattr(inner, "afunc", None)
@@ -69,15 +76,21 @@ class Recorded(Runnable[Any, Any]):
         run.enter(config)
         known_by = {"place": str(config["metadata"]["langgraph_path"]), "after": f"{run.marks_before:x}"}
 
-        async def body(path: Path) -> object:
+        async def body(path: Path, config: RunnableConfig) -> object:
             if self._waits:
                 await adapters.step(f"begin {self._label}", tools.nothing, read_only=True)
             result = await interrupts.answering(path, config, partial(self._work, input))
             return [uuid4().hex[:12], values.dump(with_messages(result, self._message_keys))]
 
         async def record(path: Path) -> Any:
+            whole = partial(retrying, self._policies, body) if self._policies else body
             with adapters.section(self._label, known_by):
-                return await adapters.passage(self._label, partial(body, path), read_only=self._read_only)
+                return await adapters.passage(
+                    self._label,
+                    partial(whole, path, config),
+                    read_only=self._read_only,
+                    signals=(GraphBubbleUp,),
+                )
 
         mark, result = await here().once((self._label, *known_by.values()), record)
         run.marks ^= int(mark, 16)

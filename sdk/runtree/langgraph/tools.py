@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool, StructuredTool, Tool
-from langgraph.errors import GraphInterrupt
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from pydantic import ValidationError
 from pydantic_core import PydanticCustomError
 
@@ -54,7 +54,9 @@ async def arun(tool: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> An
             await adapters.step(f"begin {tool.name}", nothing, read_only=True)
             return await interrupts.answering(path, config, work)
 
-        outcome = await adapters.passage(tool.name, body, read_only=adapters.is_read_only(function))
+        outcome = await adapters.passage(
+            tool.name, body, read_only=adapters.is_read_only(function), signals=(GraphBubbleUp,)
+        )
         return outcome if is_rehearsal else await record(lambda: outcome)
 
     async def call(path: Path) -> Any:

@@ -7,7 +7,6 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any
 
 from runtree.errors.secrets import KnownSecrets, MaskedStream
@@ -16,6 +15,7 @@ from runtree.replay.arguments import Digester
 from runtree.replay.calls import Call, Host
 from runtree.replay.history import History, Originals, Swapped
 from runtree.replay.keys import Keys
+from runtree.replay.open_passages import innermost, passages
 from runtree.replay.quiet import Quiet
 from runtree.runs import tree_of
 from runtree.tasks.branches import site_of_call
@@ -30,9 +30,6 @@ from runtree.v1.worker_service_pb2 import RecordedCall, RunUpdate
 LATE_SECONDS = 1.0
 # The number of the outcome that tells the code to stop.
 STOP = 0
-
-# For each passage that the code is in, the calls that it has made, and the keys of those that it has skipped.
-passages: ContextVar[tuple[list[Call | str], ...]] = ContextVar("passages", default=())
 
 
 class Exchange(ABC):
@@ -110,6 +107,8 @@ class Exchange(ABC):
             self._last_labels = Action(label=Labelled(labels=action.label.labels))
         if self._replaying:
             self._held.append(action)
+            if (passage := innermost()) and not (action.call or action.during or action.report):
+                passage.held.append(action)
         else:
             self._send(action)
 
@@ -159,8 +158,8 @@ class Exchange(ABC):
         call.position, call.issued_at = self._issued, self._loop.time()
         if not call.key:
             self.keys.give(call)
-        for made in passages.get():
-            made.append(call)
+        for passage in passages.get():
+            passage.made.append(call)
         try:
             if self._originals:
                 self._find_twin(call, self._originals)
@@ -171,7 +170,15 @@ class Exchange(ABC):
             return None
         if self._replaying and record is None:
             call.site = site_of_call(self.scope.home)
+        if record:
+            self._drop_old_reports()
         return record
+
+    def _drop_old_reports(self) -> None:
+        """A passage's reports have no numbers. Those that come before a recorded call are in the log too."""
+        for passage in passages.get():
+            if old := set(map(id, passage.held)):
+                self._held, passage.held = [each for each in self._held if id(each) not in old], []
 
     def _find_twin(self, call: Call, originals: Originals) -> None:
         call.twin = originals.match(call)
@@ -214,7 +221,9 @@ class Exchange(ABC):
         wave = []
         for call in held:
             if isinstance(call, Action):
-                self._send(call)
+                # A passage may have set its state before replay had restored that of another.
+                is_stale = call.HasField("state_payload") and not call.report
+                self._send(self._last_state if is_stale and self._last_state else call)
             elif call.attempt and self._returning:
                 self._held.append(call)
             elif call.record is None:

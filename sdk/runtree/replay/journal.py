@@ -9,8 +9,8 @@ from typing import TypeVar, cast
 from runtree.errors import RuntreeError, refusal
 from runtree.replay import calls, files, mismatches
 from runtree.replay.calls import Call
-from runtree.replay.exchange import passages
 from runtree.replay.history import Originals
+from runtree.replay.open_passages import passages
 from runtree.replay.secrets import DiscreetExchange
 from runtree.tasks.branches import current_branch
 from runtree.tasks.tracing import in_span
@@ -50,8 +50,8 @@ class Journal(DiscreetExchange):
         for history in filter(None, (self.history, self._originals)):
             for record in filter(None, map(history.find, keys)):
                 del history.unmatched[record.call]
-        for made in passages.get():
-            made.extend(sorted(keys))
+        for passage in passages.get():
+            passage.made.extend(sorted(keys))
         self._issued += len(keys)
         self._stir()
 

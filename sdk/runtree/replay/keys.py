@@ -25,6 +25,10 @@ class Keys:
     def __init__(self) -> None:
         self._counts: dict[tuple[str, str, bytes], int] = {}
 
+    @property
+    def section_key(self) -> str:
+        return section.key if (section := _section.get()) else ""
+
     def give(self, call: Call) -> None:
         call.key, call.arguments = self._next(call.label, call.arguments)
 
@@ -41,7 +45,7 @@ class Keys:
 
     def _next(self, label: str, arguments: Arguments) -> tuple[str, Arguments]:
         section = _section.get()
-        alike = (section.key if section else "", label, arguments.digest)
+        alike = (self.section_key, label, arguments.digest)
         occurrence = self._counts[alike] = self._counts.get(alike, 0) + 1
         if section:
             looks = section.looks if arguments.looks == NO_LOOKS else arguments.looks

@@ -1,9 +1,7 @@
 """What an agent's code can do."""
 
 import inspect
-import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import Future
 from datetime import datetime
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Unpack, overload
@@ -16,14 +14,16 @@ from runtree.agents.results import Child, Out, Result, in_order, never_started, 
 from runtree.agents.specs import NO_PROMPT, Mode, Options, Spec, When, duration, poll_request, spawn_request
 from runtree.agents.talk import Message
 from runtree.errors import from_proto, refusal
-from runtree.replay import draws, exceptions, old_digests
+from runtree.replay import draws, exceptions, old_digests, passages
 from runtree.replay.arguments import Transparent, code_of
 from runtree.replay.calls import QUESTION, Call, arguments_of
 from runtree.replay.journal import Journal
 from runtree.replay.old_digests import OldDigest
+from runtree.replay.open_passages import innermost
 from runtree.running.continuing import ContinueAsNew, require_may_continue
 from runtree.running.defaults import keep_made_fields
 from runtree.running.records import record_of
+from runtree.running.relay import Relay
 from runtree.runs import PATCH
 from runtree.tasks.scope import Attempted, current_step
 from runtree.v1.action_pb2 import Action, Ask, Outcome, Receive, Retry
@@ -48,9 +48,7 @@ class Context(Transparent):
         self.deps = journal.digester.deps = deps
         self.is_continuing = False
         self._journal = journal
-        self._loop = journal.scope.loop
-        self._thread = threading.get_ident()
-        self._reports = 0
+        self._relay = Relay(journal)
         self._labelled: Labelled | None = None
         self._draws_in_step: dict[int, int] = {}
         self._patches: dict[str, bool] = {}
@@ -158,6 +156,8 @@ class Context(Transparent):
         if not specs:
             return []
         self._refuse_inside_step()
+        if mode in ("poll", "detach"):
+            passages.refuse_inside(f"a {mode} spawn")
         await keep_made_fields(specs, self._journal)
         names = ", ".join(dict.fromkeys(spec.proto.agent for spec in specs))
         action = Action(spawn=spawn_request(specs, mode, max_concurrency))
@@ -183,6 +183,7 @@ class Context(Transparent):
 
         One that has not ended by then has only its `run_id` and `status`, and goes on.
         """
+        passages.refuse_inside("ctx.poll")
         run_ids = [child.run_id for child in children or () if child.run_id]
         results = []
         if run_ids or children is None:
@@ -222,18 +223,18 @@ class Context(Transparent):
             call.all_arguments = cache(partial(digester.of_step, function, args, kwargs))
         is_async = inspect.iscoroutinefunction(function)
         run = partial(policy.attempt, lambda: function(*args, **kwargs), is_async)
-        return await self._step(call, name, run, policy, shape)
+        return await self._step(call, name, run, policy, shape, once=True)
 
     @property
     def step_key(self) -> str:
         """Inside a step: a key that stays the same whenever the step runs again."""
         key = self._journal.step_key(number := current_step.get())
-        self._on_loop(self._journal.put_on_record, number)
+        self._relay.on_loop(self._journal.put_on_record, number)
         return key
 
     def now(self) -> datetime:
         """The time in UTC. Outside steps it is recorded, so a replay or a retry gets the same."""
-        return self._journal.now() if current_step.get() else self._from_loop(draws.now)
+        return self._journal.now() if current_step.get() else self._relay.from_loop(draws.now)
 
     def uuid(self) -> UUID:
         """A random UUID, which is the same on replay and in a retry."""
@@ -259,6 +260,7 @@ class Context(Transparent):
 
     async def receive(self, topic: str = "", timeout: float | None = None) -> Message | None:
         """The next message on a topic, or None at the timeout. If it is cancelled, it consumes nothing."""
+        passages.refuse_inside("ctx.receive")
         receive = Receive(topic=check_text(topic, "topic"), timeout=duration(timeout))
         outcome = await self._call(f"a receive on {topic[:100]!r}", Action(receive=receive))
         return talk.to_message(outcome.message) if outcome.HasField("message") else None
@@ -267,6 +269,7 @@ class Context(Transparent):
         self, run_id: str, text: str = "", *, data: object = None, topic: str = "", interrupt: bool = False
     ) -> None:
         """Sends a message to a live run of the same tree."""
+        passages.refuse_inside("ctx.send")
         await self._call("a send", Action(send=talk.send_request(run_id, text, data, topic, interrupt)))
 
     async def ask(
@@ -290,20 +293,20 @@ class Context(Transparent):
 
     def emit(self, text: str) -> None:
         """Streams text to watchers. It is the run's partial answer if the run is stopped."""
-        self._report(Action(text=check_text(text, "text")))
+        self._relay.report(Action(text=check_text(text, "text")))
 
     def report_usage(self, *, input_tokens: int = 0, output_tokens: int = 0, cost_micros: int = 0) -> None:
         """Adds to what the run has spent."""
         if min(input_tokens, output_tokens, cost_micros) < 0:
             raise refusal("INVALID_FIELD", "must not be negative", "usage")
         usage = Usage(input_tokens=input_tokens, output_tokens=output_tokens, cost_micros=cost_micros)
-        self._report(Action(usage=usage))
+        self._relay.report(Action(usage=usage))
 
     def http_client(self) -> "httpx2.AsyncClient":
         """For the OpenAI or Anthropic SDK. Requests that it sends inside a step are held to the budgets."""
         from runtree.metered.client import new_client  # Slow to import, and most agents never need it.
 
-        return new_client(self._loop)
+        return new_client(self._journal.scope.loop)
 
     @property
     def state(self) -> Mapping[str, Any]:
@@ -313,11 +316,19 @@ class Context(Transparent):
     def update_state(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Sets keys of the state."""
         self._refuse_inside_step()
-        state = object_payload({**self._state, **(changes or {}), **more}, "state")
+        changes = {**(changes or {}), **more}
+        if innermost():  # Parallel nodes, each in its thread, would lose each other's keys.
+            self._relay.from_loop(lambda _: self._set_state(changes))
+        else:
+            self._set_state(changes)
+
+    def _set_state(self, changes: Mapping[str, Any]) -> None:
+        state = object_payload({**self._state, **changes}, "state")
         if self._journal.secrets:
             refuse_secrets(self._journal.secrets, state.json.encode(), "the state")
         self._state = with_files(state.json)
-        self._report(Action(state_payload=state))
+        passages.note_state(self._journal, {key: self._state[key] for key in changes if key in self._state})
+        self._relay.report(Action(state_payload=state))
 
     def label(self, labels: Mapping[str, str] | None = None, /, **more: str) -> None:
         """Adds or changes labels of the run. Its later usage and later children have them too."""
@@ -331,7 +342,7 @@ class Context(Transparent):
                 refuse_secrets(self._journal.secrets, pair.encode(), "a label")
         self._labelled = Labelled(labels={**before.labels, **given}, number=before.number + 1)
         self.labels = dict(sorted({**self.labels, **given}.items()))
-        self._on_loop(self._journal.report, Action(label=self._labelled))
+        self._relay.on_loop(self._journal.report, Action(label=self._labelled))
 
     async def _step(
         self,
@@ -340,6 +351,7 @@ class Context(Transparent):
         run: Callable[[int], Awaitable[Attempted]],
         policy: Policy,
         shape: Shape | None,
+        once: bool = False,
     ) -> Any:
         name = check_text(name[:100], "name")
         if shape:
@@ -359,7 +371,7 @@ class Context(Transparent):
 
         call.label, call.attempt, call.limit = f"the step {name!r}", attempt, policy.limit
         call.read_only = policy.read_only
-        step = (await self._journal.call(call)).step
+        step = (await (passages.call_once if once else Journal.call)(self._journal, call)).step
         if step.HasField("error"):
             raise exceptions.rebuild(step)
         value = with_files(step.value)
@@ -370,35 +382,14 @@ class Context(Transparent):
         digester = self._journal.digester
         old_digest = partial(old_digests.of_action, digester.tree_ids, action)
         call = Call(label, digester.of_values(arguments_of(action)), action, old_digest=old_digest)
-        outcome = await self._journal.call(call)
+        outcome = await passages.call_once(self._journal, call)
         if outcome.HasField("error"):
             raise from_proto(outcome.error)
         return outcome
 
-    def _report(self, action: Action) -> None:
-        action.during = current_step.get()
-        if not action.during:  # Replay skips a step's body, so reports made there stay out of the count.
-            self._reports += 1
-            action.report = self._reports
-        self._on_loop(self._journal.report, action)
-
-    def _on_loop(self, function: Callable[[Any], None], argument: object) -> None:
-        if threading.get_ident() == self._thread:
-            function(argument)
-        else:
-            self._loop.call_soon_threadsafe(function, argument)
-
-    def _from_loop(self, draw: Callable[[Journal], Out]) -> Out:
-        """Code outside steps may be in a thread too, as a framework's sync callbacks are."""
-        if threading.get_ident() == self._thread:
-            return draw(self._journal)
-        drawn: Future[Out] = Future()
-        self._loop.call_soon_threadsafe(lambda: drawn.set_result(draw(self._journal)))
-        return drawn.result()
-
     def _random_bytes(self) -> bytes:
         if not (step := current_step.get()):
-            return self._from_loop(draws.random_bytes)
+            return self._relay.from_loop(draws.random_bytes)
         count = self._draws_in_step[step] = self._draws_in_step.get(step, 0) + 1
         return draws.expand(self.step_key, count)
 

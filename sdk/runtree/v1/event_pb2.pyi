@@ -2253,7 +2253,7 @@ Global___CleanedUp: _TypeAlias = CleanedUp  # noqa: Y015
 
 @_typing.final
 class Drawn(_message.Message):
-    """What `ctx.now()` gave, or the seed of `ctx.uuid()` and `ctx.random()`."""
+    """What `ctx.now()` gave, the seed of `ctx.uuid()` and `ctx.random()`, or how a graph's node ended."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
