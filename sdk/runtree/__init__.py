@@ -6,7 +6,8 @@ from runtree.agents.policies import step
 from runtree.agents.results import Child, Result, Status
 from runtree.agents.specs import Spec
 from runtree.agents.talk import Message
-from runtree.client.client import Client, RunHandle
+from runtree.client.client import Client
+from runtree.client.handle import RunHandle
 from runtree.client.sync_client import SyncClient
 from runtree.embedding import embed
 from runtree.errors import (

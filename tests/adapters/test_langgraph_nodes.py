@@ -11,6 +11,7 @@ from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_openai import OpenAIEmbeddings
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, RetryPolicy, interrupt
 
 from runtree import Budget, Status, adapters, agent
@@ -144,6 +145,20 @@ async def test_what_a_retry_would_lose_is_refused_in_a_node():
     async with simulate(runner := running(chain(node)), child) as sim:
         for name in calls:
             assert f"cannot use {name}" in (await result_of(sim, await sim.start(runner, name))).error.message
+
+
+async def test_a_store_in_memory_may_be_read_but_not_changed():
+    (store := InMemoryStore()).put(("facts",), "a", {"text": "seeded"})
+
+    async def node(state):
+        assert (await store.aget(("facts",), "a")).value == {"text": "seeded"}
+        await store.aput(("facts",), "b", {})
+
+    async with simulate(runner := running(chain(node))) as sim:
+        assert (
+            "this change to an InMemoryStore" in (await result_of(sim, await sim.start(runner))).error.message
+        )
+    assert store.get(("facts",), "b") is None
 
 
 def failing(times, **policy):

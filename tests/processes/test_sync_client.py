@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from runtree import Client, NotFound, Spec, Status, SyncClient
-from runtree.client.client import RunHandle
+from runtree.client.handle import RunHandle
 from runtree.client.sync_client import SyncRunHandle
 from tests.support.server import Server
 from tests.support.waiting import eventually

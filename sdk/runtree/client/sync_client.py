@@ -8,7 +8,8 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Seque
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from runtree.agents.results import Out, Result
-from runtree.client.client import Client, RunHandle
+from runtree.client.client import Client
+from runtree.client.handle import RunHandle
 from runtree.client.tokens import Token
 
 P = ParamSpec("P")

@@ -219,6 +219,7 @@ def _refuse_state(*args: object, **kwargs: object) -> None:
 def _install() -> None:
     embeddings.install()
     models.install()
+    savers.install()
     tools.install()
     methods: dict[str, Any] = {"ainvoke": _ainvoke, "astream": _astream, "invoke": _invoke, "stream": _stream}
     methods |= {prefix + name: _refuse_state for name in STATE_METHODS for prefix in ("", "a")}

@@ -1,13 +1,17 @@
-"""An `InMemorySaver` is not used in a run. So a call is refused where it would have remembered something."""
+"""An `InMemorySaver` is not used in a run. So a call is refused where it would have remembered something.
 
-from typing import Any
+Nor may a run write to an `InMemoryStore`.
+"""
+
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 from langgraph.channels import EphemeralValue, UntrackedValue
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.store.memory import InMemoryStore
 
 from runtree import adapters
-from runtree.langgraph.frames import NotDurable
+from runtree.langgraph.frames import NotDurable, divert, frame
 
 # Keys that LangChain's agents set anew in each call.
 EACH_CALLS_OWN = {"structured_response"}
@@ -15,6 +19,15 @@ EACH_CALLS_OWN = {"structured_response"}
 # For each saver's threads, the key of the step that used it first.
 _first_uses: WeakKeyDictionary[InMemorySaver, dict[str, str]] = WeakKeyDictionary()
 _threads_of_run: WeakKeyDictionary[Any, set[object]] = WeakKeyDictionary()
+
+
+def install() -> None:
+    for name in ("put", "aput", "delete", "adelete"):
+        divert(InMemoryStore, name, _refuse_write, lambda _: frame.get())
+
+
+def _refuse_write(*_: object, **__: object) -> NoReturn:
+    raise NotDurable("a restart would lose this change to an InMemoryStore: use a store in a database")
 
 
 async def refuse_to_forget(graph: Any, input: Any, config: Any, carries_messages: bool) -> None:

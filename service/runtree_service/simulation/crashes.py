@@ -8,7 +8,7 @@ from typing import Any
 from runtree.agents.definitions import CodeAgent, In
 from runtree.agents.results import Out, Result
 from runtree.agents.specs import NO_PROMPT, Options
-from runtree.client.client import RunHandle
+from runtree.client.handle import RunHandle
 from runtree_service.embedding import Member
 from runtree_service.simulation.simulation import Simulation, simulate
 
