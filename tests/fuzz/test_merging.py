@@ -60,7 +60,7 @@ def chat(text):
 
 
 def responses(text):
-    created, item, delta, _, call, arguments, _, end = events_of(wires.responses)
+    created, item, delta, _, _, call, arguments, *_, end = events_of(wires.responses)
     delta |= {"delta": text}
     others = [
         delta | {"item_id": "other"},

@@ -197,7 +197,8 @@ async def test_an_agent_goes_without_tools_that_are_unavailable_or_disallowed(wr
     found = await catalog(tmp_path, workspace=tmp_path)
     assert [found.rules.agents[name].tools for name in "abc"] == [("Read",), (), ()]
     assert found.warnings == [
-        f"{tmp_path}/a.md: the tool 'Bash' is not available, so it goes without",
+        f"{tmp_path}/a.md: the tool 'Bash' is not available, so it goes without: "
+        "set `workspace` and `sandbox`",
         f"{tmp_path}/b.md: the tool '*' is not available, so it goes without: name each tool",
     ]
 

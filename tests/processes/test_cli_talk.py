@@ -16,6 +16,8 @@ from tests.support.server import RUNTREE, Server, environment, runtree
 from tests.support.terminal import Terminal
 from tests.support.waiting import events_until
 
+pytestmark = pytest.mark.slow
+
 AGENTS = Path(__file__).parents[1] / "talk_cli_agents"
 PROMPT, APPROVE = r"\n>$", r"approve\? [^\n]*:$"
 

@@ -3,14 +3,16 @@
 import json
 import re
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import grpc
 import httpx2
 import pytest
 
 from runtree.v1.run_service_pb2 import GetRunResponse
-from runtree_service.doors.http.gateway import ROUTES
+from runtree_service.doors.http import files, gateway
 from runtree_service.doors.protojson import to_dict
+from runtree_service.settings import Settings
 from tests.support.server import Server, runtree
 
 FRIEND = "https://app.example"
@@ -139,7 +141,10 @@ def test_the_gateway_has_the_same_tokens_and_tenants_and_lets_the_server_stop(se
 
 def test_the_manual_lists_every_route():
     manual = (Path(__file__).parents[2] / "docs/reference/http.md").read_text()
-    assert re.findall(r"^\| `(GET|POST) (\S+)` \| `(\w+)`", manual, re.MULTILINE) == ROUTES
+    listed = re.findall(r"^\| `(GET|POST) (\S+)` \| `(\w+)`", manual, re.MULTILINE)
+    served = [*gateway.routes(gate := MagicMock(), Settings()), *files.routes(gate)]
+    assert {(verb, path) for verb, path, _ in listed} == {(max(r.methods - {"HEAD"}), r.path) for r in served}
+    assert [row for row in listed if "/files" not in row[1]] == gateway.ROUTES
 
 
 def nested(depth):

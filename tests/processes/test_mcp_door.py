@@ -18,6 +18,8 @@ from tests.support.server import RUNTREE, Server, runtree, token_entry
 from tests.support.talk import awaits_input, questions
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 TOKENS = {  # By name, which is also the token.
     "alice": ("acme", "read write"),
     "viewer": ("acme", "read-tenant"),

@@ -41,7 +41,9 @@ def ask(provider):
         provider.script = lambda request: reply
         asked = Request([GO, *after], list(tools), closing=False, origin=ModelInput())
         with charging(request.books):
-            return await Provider(model, book, Pace()).stream(asked, Tuning(**tuning), cap, lambda text: None)
+            return await Provider(model, book, Pace()).stream(
+                asked, {}, Tuning(**tuning), cap, lambda text: None, ""
+            )
 
     request.books = Books()
     return request

@@ -16,7 +16,7 @@ from tests.support.models import call, figures, in_turn, last_result, rebuilt
 from tests.support.provider import Provider, Reply
 from tests.support.waiting import all_events, events_until, eventually, of_kind
 
-pytestmark = pytest.mark.python_only
+pytestmark = [pytest.mark.python_only, pytest.mark.slow]
 
 AGENTS = Path(__file__).parents[1] / "pydantic_agents"
 KEY = "sk-durable-5f0c1d7e"

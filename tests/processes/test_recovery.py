@@ -3,9 +3,13 @@
 import asyncio
 from collections import Counter
 
+import pytest
+
 from runtree import Spec, Status
 from tests.support.server import sql
 from tests.support.waiting import all_events, events_until, eventually, of_kind, status
+
+pytestmark = pytest.mark.slow
 
 
 async def test_a_tree_killed_midway_finishes_with_nothing_repeated_or_lost(serve, new_db, effects):

@@ -17,6 +17,8 @@ from tests.support.provider import Provider
 from tests.support.server import runtree, sql
 from tests.support.waiting import all_events, events_until, eventually, of_kind, reaches, status
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def db(postgres):

@@ -15,6 +15,8 @@ from tests.support.clock import ClockFile, micros
 from tests.support.server import runtree
 from tests.support.waiting import eventually, reaches, status
 
+pytestmark = pytest.mark.slow
+
 
 class World:
     """Servers that share a store and a clock. Times are UTC."""

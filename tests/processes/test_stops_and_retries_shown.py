@@ -137,7 +137,8 @@ async def test_a_run_that_cleans_up_has_not_ended_and_is_counted_once(
         gate.touch()
         assert (await it.wait(run.run_id))["ended"] is True
     await shows(server, runs_running=0, runs_ended_total_cancelled=before + 1)
-    assert len(await eventually(lambda: collector.of(run.run_id))) == 1
+    await eventually(lambda: len(collector.of(run.run_id)) > 1)
+    assert sorted(span.name.startswith("step ") for span in collector.of(run.run_id)) == [False, True]
     assert " stopping cancelled (cancelled); its code cleans up" in cli("watch", run.run_id).stdout
 
 

@@ -17,6 +17,8 @@ from tests.support.provider import Reply
 from tests.support.strict import FORBIDDEN, MAKERS, StrictProvider, transcript
 from tests.support.waiting import all_events, events_until, of_kind
 
+pytestmark = pytest.mark.slow
+
 CONVERSATIONS = int(os.environ.get("RANDOM_CONVERSATIONS", "6"))
 FACT = re.compile(r"fact\d+")
 RESULTS = {"nothing": "", "spaces": " \n", "page": "words " * 400, "filth": FORBIDDEN}

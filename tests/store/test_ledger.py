@@ -324,4 +324,5 @@ async def test_a_steps_model_calls_are_in_the_transcript(lab):
         (refused.sequence, None),
         (answered.sequence, {"role": "assistant", "content": "xxx"}),
     ]
-    assert "cost nothing" in calls[0].error and "and 3 out" in calls[1].incomplete
+    assert "cost nothing" in calls[0].error
+    assert (calls[1].messages, calls[1].incomplete) == ([{"role": "user", "content": "Go."}], "")

@@ -22,7 +22,8 @@ WAITERS = 30
 
 @agent
 async def ballast(ctx, prompt):
-    await ctx.step("fill", lambda: "x" * copies.LARGE_BYTES)
+    for _ in range(0, copies.LARGE_BYTES, 60_000):  # A larger value would not stay in its event.
+        await ctx.step("fill", lambda: "x" * 60_000)
     return "full"
 
 
