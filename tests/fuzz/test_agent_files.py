@@ -33,6 +33,7 @@ USUAL = {
     "stateful": True,
     "skills": ["refunds"],
     "reads_files": True,
+    "limit": "",
     "closing_turn": False,
     "max_iterations": 3,
     "max_wall_seconds": 9,
