@@ -11,7 +11,7 @@ import pytest
 
 from runtree_projections.runs import RUNS
 from tests.chaos.proxy import Proxy
-from tests.processes.test_replicas import health, negated
+from tests.processes.test_replicas import health
 from tests.support.server import Server, runtree, sql
 from tests.support.waiting import eventually
 
@@ -25,7 +25,7 @@ async def bulky(ctx, prompt):
 
     async def work(n):
         pathlib.Path(prompt, f"began-{ctx.run_id}-{n}").touch()
-        while not pathlib.Path(prompt, "gate").exists():
+        while not pathlib.Path(prompt, f"gate-{ctx.run_id}").exists():
             await asyncio.sleep(0.5)
         return value
 
@@ -57,24 +57,26 @@ async def test_work_resumes_and_the_server_stops_though_its_connections_go_silen
 async def test_commits_resume_after_memory_ran_out(serve, sqlite, tmp_path):
     (agents := tmp_path / "agents").mkdir()
     (agents / "bulky.py").write_text(BULKY)
-    server = serve(sqlite, agents, lease_seconds=600, max_commit_bytes=2**28, max_concurrent_steps=2000)
+    # A commit that timed out would have the writer go on in small batches, which may fit.
+    patient = {"lease_seconds": 600, "db_timeout_seconds": 300}
+    server = serve(sqlite, agents, max_commit_bytes=2**28, max_concurrent_steps=2000, **patient)
     pid, unlimited = server.process.pid, resource.RLIM_INFINITY
     async with server.client() as client:
         runs = [await client.start("bulky", str(tmp_path)) for _ in range(60)]
         await eventually(lambda: len(list(tmp_path.glob("began-*"))) == 17 * len(runs))
         with closing(sqlite3.connect(sqlite.removeprefix("sqlite:///"))) as other:
             other.execute("BEGIN IMMEDIATE")
-            # It holds up the writer, so that all the values are left for one later batch.
-            ahead = asyncio.create_task(client.start("external"))
-            await eventually(lambda: negated(health(server)))
-            (tmp_path / "gate").touch()
+            # The first run holds up the writer, so that the others' values are left for one later batch.
+            (tmp_path / f"gate-{runs[0].run_id}").touch()
+            await eventually((tmp_path / f"ended-{runs[0].run_id}").exists)
+            for run in runs:
+                (tmp_path / f"gate-{run.run_id}").touch()
             await eventually(lambda: len(list(tmp_path.glob("ended-*"))) == len(runs))
             used = int(re.search(r"VmData:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
             resource.prlimit(pid, resource.RLIMIT_DATA, (used + 20 * 2**20, unlimited))
         await eventually(lambda: re.search("MemoryError|EncodeError", server.log))
         resource.prlimit(pid, resource.RLIMIT_DATA, (unlimited, unlimited))
         assert {(await run.result()).value for run in runs} == {"1020000"}
-        await ahead
     await eventually(lambda: health(server))
 
 
