@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from runtree.days import day_of
-from runtree.runs import tree_of
+from runtree.runs import plain_cost, tree_of
 from runtree.v1.event_pb2 import RunEvent
 from runtree.v1.run_pb2 import Run
 from runtree.v1.store_pb2 import UsageLine
@@ -19,7 +19,7 @@ TABLES = ("daily_usage", "tree_usage")
 DAILY, BY_TREE = map(versioned, TABLES)
 AMOUNTS = (
     *("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens", "reasoning_tokens"),
-    "cost_micros",
+    *("cost_micros", "plain_cost_micros"),
 )
 FLAGS = ("estimated", "cost_incomplete")  # Summed as the number of events that have them.
 FIGURES = (*AMOUNTS, *FLAGS)
@@ -118,8 +118,9 @@ def lines(spent: Iterable[RunEvent], spenders: Mapping[str, Spender]) -> list[Us
         day, model = day_of(event.time.ToMicroseconds()), event.model or model
         if (key := (tenant, user, agent, model, day, frozenset(labels.items()))) not in found:
             found[key] = UsageLine(tenant=tenant, user=user, agent=agent, model=model, day=day, labels=labels)
+        used = event.usage_reported
         for name in FIGURES:
-            if amount := int(getattr(event.usage_reported, name)):
+            if amount := plain_cost(used) if name == "plain_cost_micros" else int(getattr(used, name)):
                 found[key].figures[name] += amount
     return list(found.values())
 
@@ -158,9 +159,11 @@ def _spenders(tx: Transaction, run_ids: set[str]) -> dict[str, Spender]:
 
 def _filed(summed: Iterable[UsageLine]) -> Iterator[tuple[Key, Figures]]:
     for line in summed:
+        # Format 2's tombstones have no plain cost.
+        figures = {"plain_cost_micros": line.figures.get("cost_micros", 0), **line.figures}
         for label, value in [("", ""), *line.labels.items()]:
             key = Key(line.tenant, label, line.day, line.user, line.agent, line.model, value)
-            yield key, [line.figures.get(name, 0) for name in FIGURES]
+            yield key, [figures.get(name, 0) for name in FIGURES]
 
 
 def _change_daily(tx: Transaction, changes: Iterable[tuple[Key, Figures]]) -> None:

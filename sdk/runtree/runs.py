@@ -60,10 +60,16 @@ def call_key(within: str, label: str, digest: bytes, occurrence: int) -> str:
     return sha256(f"{within}\n{label}\n{digest.hex()}\n{occurrence}".encode()).hexdigest()[:20]
 
 
+def plain_cost(usage: Usage) -> int:
+    """Formats 1 and 2 did not record it, so their calls show no saving."""
+    return usage.plain_cost_micros or usage.cost_micros
+
+
 def add_usage(total: Usage, more: Usage) -> None:
     total.input_tokens += more.input_tokens
     total.output_tokens += more.output_tokens
     total.cost_micros += more.cost_micros
+    total.plain_cost_micros += plain_cost(more)
     total.cached_tokens += more.cached_tokens
     total.cache_write_tokens += more.cache_write_tokens
     total.reasoning_tokens += more.reasoning_tokens

@@ -99,6 +99,7 @@ async def test_an_object_result_gives_the_fields_of_the_run_result(runs, provide
     [told] = json.loads((await run.result()).final_text)
     child = await runs.handle(f"{run.run_id}.1").result()
     usage = dict(zip(("input_tokens", "output_tokens", "cost_micros"), figures(child.usage), strict=True))
+    usage["plain_cost_micros"] = usage["cost_micros"]
     expected = vars(child) | {"usage": usage, "total_usage": usage}
     assert told == {
         name: value

@@ -5,6 +5,7 @@ import math
 import pytest
 
 from runtree import Budget, Status
+from runtree_service.cli import render
 from tests.support.models import KEY, MAX_ATTEMPTS, call, figures, in_turn, rebuilt, spawn
 from tests.support.provider import Reply
 from tests.support.waiting import all_events, of_kind
@@ -31,6 +32,8 @@ async def test_a_conversation_with_claude_is_cached_and_priced_so(runs, provider
         math.ceil((30 * r.cached_tokens + 375 * r.cache_write_tokens + 1500 * r.output_tokens) / 100)
         for r in requests
     )
+    assert usage.plain_cost_micros == sum(3 * r.input_tokens + 15 * r.output_tokens for r in requests)
+    assert render.spent(usage).endswith(f" (plain ${usage.plain_cost_micros / 1e6:.4f})")
 
 
 @pytest.mark.parametrize("model", [OPUS, "openai:gpt-5", "openai-chat:o3"])

@@ -118,6 +118,7 @@ async def test_a_trace_nests_like_its_tree_and_is_whole_across_kill_9(serve, sql
         "gen_ai.usage.output_tokens": first.output_tokens,
         "runtree.run.id": run.run_id,
         "runtree.usage.cost_micros": 2 * first.input_tokens + 10 * first.output_tokens,
+        "runtree.usage.plain_cost_micros": 2 * first.input_tokens + 10 * first.output_tokens,
         "runtree.usage.estimated": False,
         "runtree.usage.cost_incomplete": False,
     }

@@ -55,6 +55,25 @@ async def test_a_tombstone_of_the_first_release_takes_away_nothing_that_was_coun
     assert report(store) == [("p:m", "a", 3, False)]
 
 
+async def test_the_plain_cost_outlasts_a_prune_and_is_the_cost_where_none_was_recorded(start, new_db):
+    store = await start(new_db())
+    await queue(store, *tree("a", {"cost_micros": 3}, {"cost_micros": 10, "plain_cost_micros": 40}))
+    old = {"tenant": "t", "day": DAY, "figures": {"cost_micros": 100}}
+    await queue(store, Entry("pruned/b", 1, TreePruned(tree_id="b", usage=[old])))
+
+    def costs():
+        store.log.project()
+        total = usage_queries.report(
+            store.db, "t", None, GetUsageRequest(first_day=DAY, last_day=DAY), 1
+        ).total
+        return total.cost_micros, total.plain_cost_micros
+
+    assert costs() == (113, 143)
+    Pruner(store.log, 0, dry_run=False)._remove({"a": (Spawned(), [])})
+    read_models.clear(store.db)
+    assert costs() == (113, 143)
+
+
 async def test_only_a_trees_owner_changes_its_hold_and_the_hold_ends_with_the_tree(start, new_db):
     store = await start(new_db())
     db, owner = store.db, store.lease.id

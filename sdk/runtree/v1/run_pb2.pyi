@@ -289,6 +289,7 @@ class Usage(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     CACHE_WRITE_TOKENS_FIELD_NUMBER: _builtins.int
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
+    PLAIN_COST_MICROS_FIELD_NUMBER: _builtins.int
     input_tokens: _builtins.int
     """Tokens sent to models."""
     output_tokens: _builtins.int
@@ -305,6 +306,8 @@ class Usage(_message.Message):
     """Of the input tokens, those written to it."""
     reasoning_tokens: _builtins.int
     """Of the output tokens, those spent on reasoning."""
+    plain_cost_micros: _builtins.int
+    """What the same tokens would have cost with no cache and no batch. Where that is not known, it is cost_micros."""
     def __init__(
         self,
         *,
@@ -316,10 +319,11 @@ class Usage(_message.Message):
         cached_tokens: _builtins.int = ...,
         cache_write_tokens: _builtins.int = ...,
         reasoning_tokens: _builtins.int = ...,
+        plain_cost_micros: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_write_tokens", b"cache_write_tokens", "cached_tokens", b"cached_tokens", "cost_incomplete", b"cost_incomplete", "cost_micros", b"cost_micros", "estimated", b"estimated", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_write_tokens", b"cache_write_tokens", "cached_tokens", b"cached_tokens", "cost_incomplete", b"cost_incomplete", "cost_micros", b"cost_micros", "estimated", b"estimated", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "plain_cost_micros", b"plain_cost_micros", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

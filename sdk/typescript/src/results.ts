@@ -17,6 +17,8 @@ export interface Usage {
   cacheWriteTokens: number;
   reasoningTokens: number;
   costMicros: number;
+  /** What the same tokens would have cost with no cache and no batch. */
+  plainCostMicros: number;
   estimated: boolean;
   costIncomplete: boolean;
 }
@@ -91,6 +93,7 @@ function toUsage(usage = create(pb.UsageSchema)): Usage {
     cacheWriteTokens: Number(usage.cacheWriteTokens),
     reasoningTokens: Number(usage.reasoningTokens),
     costMicros: Number(usage.costMicros),
+    plainCostMicros: Number(usage.plainCostMicros),
     estimated: usage.estimated,
     costIncomplete: usage.costIncomplete,
   };

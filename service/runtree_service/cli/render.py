@@ -55,6 +55,8 @@ def last_frame(traceback: str) -> str:
 def spent(usage: Usage) -> str:
     tokens = usage.input_tokens + usage.output_tokens
     cost = f"${usage.cost_micros / 1e6:.4f}{'+' * usage.cost_incomplete}" if usage.cost_micros else ""
+    if usage.plain_cost_micros and not cost.startswith(plain := f"${usage.plain_cost_micros / 1e6:.4f}"):
+        cost += f" (plain {plain})"
     return " ".join(filter(None, ["~" * usage.estimated + f"{tokens:,} tokens" if tokens else "", cost]))
 
 

@@ -64,7 +64,7 @@ async def usage(
 def _print_csv(fields: list[str], rows: list[tuple[list[str], Usage]]) -> None:
     # Text is quoted, or a spreadsheet that splits at semicolons would find new cells inside it.
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    figures = [*TOKENS, "cost_micros", *FLAGS]
+    figures = [*TOKENS, "cost_micros", *FLAGS, "plain_cost_micros"]
     writer.writerow([*fields, *figures])
     for names, used in rows:
         writer.writerow([*map(_as_text, names), *(int(getattr(used, figure)) for figure in figures)])
@@ -77,7 +77,8 @@ def _as_text(text: str) -> str:
 
 def _print_table(groups: list[str], rows: list[tuple[list[str], Usage]], report: GetUsageResponse) -> None:
     names = [group.upper() for group in groups] or [""]
-    headers = [*names, *(name.removesuffix("_tokens").replace("_", " ").upper() for name in TOKENS), "COST"]
+    counts = [name.removesuffix("_tokens").replace("_", " ").upper() for name in TOKENS]
+    headers = [*names, *counts, "COST", "PLAIN COST"]
     lines = [[*(key or "-" for key in keys), *_figures(used)] for keys, used in rows]
     lines.append(["total", *[""] * (len(names) - 1), *_figures(report.total)])
     print_table([], False, headers, lines)
@@ -88,7 +89,8 @@ def _print_table(groups: list[str], rows: list[tuple[list[str], Usage]], report:
 
 def _figures(used: Usage) -> list[str]:
     notes = " (estimated)" * used.estimated + " (incomplete)" * used.cost_incomplete
-    return [*(f"{getattr(used, name):,}" for name in TOKENS), _dollars(used.cost_micros) + notes]
+    costs = [_dollars(used.cost_micros) + notes, _dollars(used.plain_cost_micros)]
+    return [*(f"{getattr(used, name):,}" for name in TOKENS), *costs]
 
 
 def _dollars(micros: int) -> str:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 from eventsourcing.persistence import JSONTranscoder, Mapper, StoredEvent
 from google.protobuf.message import Message
 
+from runtree.runs import plain_cost
 from runtree.v1.event_pb2 import RunEvent
 from runtree.v1.store_pb2 import (
     Forked,
@@ -45,6 +46,7 @@ _VALUELESS = {
     for kind in RunEvent.DESCRIPTOR.oneofs_by_name["kind"].fields
     if not (has_views(kind.message_type) or kind.name in view_names(RunEvent.DESCRIPTOR))
 }
+_USAGE = {TOPICS[RunEvent] + kind: kind for kind in ("usage_reported", "usage_saved")}
 
 M = TypeVar("M", bound=Message)
 
@@ -78,4 +80,6 @@ class ProtobufMapper(Mapper[str]):
         kind = _MESSAGES.get(topic) or _MESSAGES[topic[: topic.index(".") + 1]]
         state = stored_event.state
         message = kind.FromString(state) if topic in _VALUELESS else parse(kind, state)
+        if topic in _USAGE and (used := getattr(message, _USAGE[topic])).cost_micros:
+            used.plain_cost_micros = plain_cost(used)
         return Entry(str(stored_event.originator_id), stored_event.originator_version, message)

@@ -210,6 +210,7 @@ def _usage(usage: pb.Usage) -> Attributes:
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "runtree.usage.cost_micros": usage.cost_micros,
+        "runtree.usage.plain_cost_micros": usage.plain_cost_micros,
         "runtree.usage.estimated": usage.estimated,
         "runtree.usage.cost_incomplete": usage.cost_incomplete,
     }

@@ -80,7 +80,7 @@ def fits(run: Run, wanted: Usage) -> bool:
 def charge(tree: Tree, run: Run, reservation: Reservation, used: Usage | None) -> None:
     """An attempt whose cost nobody knows is charged all that it reserved."""
     if used is None:
-        used = Usage(estimated=True)
+        used = Usage(estimated=True, plain_cost_micros=reservation.usage.cost_micros)
         used.MergeFrom(reservation.usage)
     tree.record(run, call=reservation.step, model=reservation.model, usage_reported=used)
 

@@ -68,6 +68,7 @@ def check_amounts(usage: Usage) -> None:
 def report(tree: Tree, run: Run, usage: Usage, number: int, step: int, capped: bool = False) -> None:
     """For code, which tells what it spent only afterwards."""
     check_amounts(usage)
+    usage.plain_cost_micros = usage.cost_micros
     has_tokens = usage.input_tokens or usage.output_tokens
     if has_tokens and not usage.cost_micros and (capped or remaining(run)[1] < math.inf):
         usage.cost_incomplete = True  # A cost limit cannot count these tokens, and the result must say so.

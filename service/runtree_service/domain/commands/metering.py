@@ -112,11 +112,23 @@ def _bill(tree: Tree, asked: str, request: Settle, rules: Rules) -> tuple[str, U
     used = Usage()
     used.CopyFrom(request.usage)
     used.cost_micros, used.cost_incomplete = cost or 0, cost is None
+    used.plain_cost_micros = used.cost_micros + _saving(model, request, rules)
     most = rules.models.facts(asked).cost
     if most and 0 < (expected := most(used.input_tokens, used.output_tokens)) < used.cost_micros - 1:
         known = tree.root[Surcharges].by_model
         known[asked] = max(known.get(asked, Fraction(1)), used.cost_micros / expected)
     return model, used
+
+
+def _saving(model: str, request: Settle, rules: Rules) -> int:
+    """At the listed prices, also where the provider names the cost itself. A cache write makes it less."""
+    if not (request.usage.cached_tokens or request.usage.cache_write_tokens):
+        return 0
+    listed = Settle(usage=request.usage, tier=request.tier)
+    listed.usage.cost_micros = 0
+    paid = rules.models.bill(model, listed)[1] or 0
+    listed.usage.cached_tokens = listed.usage.cache_write_tokens = 0
+    return max((rules.models.bill(model, listed)[1] or 0) - paid, -(request.usage.cost_micros or paid))
 
 
 def _record(tree: Tree, run: Run, action: Action, made: Reserved, own: OwnCall | None, rules: Rules) -> None:

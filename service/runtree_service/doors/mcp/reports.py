@@ -75,7 +75,8 @@ def progress(seen: GetRunResponse, questions: Sequence[Question], why_open: str 
 
 def _basics(result: RunResult, ended: bool) -> dict[str, Any]:
     status, spent = STATUSES[result.status], result.total_usage
-    usage = {name: getattr(spent, name) for name in ("input_tokens", "output_tokens", "cost_micros")}
+    figures = ("input_tokens", "output_tokens", "cost_micros", "plain_cost_micros")
+    usage = {name: getattr(spent, name) for name in figures}
     return {"run_id": result.run_id, "status": status.value, "ended": ended, "usage": usage}
 
 
