@@ -1,5 +1,6 @@
 """Write Runtree agents, and call a Runtree server."""
 
+from runtree.agents.decisions import Decision
 from runtree.agents.definitions import ToolContext
 from runtree.agents.lifespans import lifespan
 from runtree.agents.policies import step
@@ -35,6 +36,7 @@ __all__ = [
     "Client",
     "Conflict",
     "Context",
+    "Decision",
     "Declined",
     "File",
     "InvalidRequest",

@@ -110,6 +110,6 @@ def test_a_file_is_an_agent_or_an_error_that_names_it(path, content):
     except SetupError as error:
         assert str(error).startswith(f"{path}:")
     else:
-        assert len(catalog.runners) == 2 or "is skipped" in catalog.warnings[0]
+        assert len(catalog.runners) == 3 or "is skipped" in catalog.warnings[0]
         for profile in catalog.rules.agents.values():  # Clients are sent all of these.
             "".join([profile.description, profile.model, *profile.spawnable]).encode()

@@ -7,7 +7,8 @@ from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Unpack, overload
 from uuid import UUID
 
-from runtree.agents import talk
+from runtree.agents import decisions, talk
+from runtree.agents.decisions import DecideOptions, Decision, Questions
 from runtree.agents.definitions import CodeAgent, In
 from runtree.agents.policies import Policy, Step, backoff, marks_of
 from runtree.agents.results import Child, Out, Result, in_order, never_started, to_result
@@ -280,6 +281,15 @@ class Context(Transparent):
         if schema is not None:
             ask.schema_payload.CopyFrom(object_payload(schema, "schema"))
         return talk.value_of((await self._call(QUESTION, Action(ask=ask))).answer)
+
+    async def decide(
+        self, data: object, asked: Questions, /, **o: Unpack[DecideOptions]
+    ) -> dict[str, Decision]:
+        """Answers each question about the data, with probabilities. Below `min_confidence` a person does."""
+        batch = await self.spawn_many(
+            [decisions.spec_of(data, asked, o)], max_concurrency=1
+        )  # So it may queue.
+        return decisions.read(batch[0])
 
     async def secret(self, name: str) -> "SecretStr":
         """The user's secret, or else the tenant's. If there is none it asks, and waits until one is put."""

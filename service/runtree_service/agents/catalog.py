@@ -8,11 +8,13 @@ from functools import partial
 
 from pydantic import ValidationError
 
+from runtree.agents.decisions import DECIDER
 from runtree.agents.definitions import CodeAgent
 from runtree.errors import RuntreeError, SetupError
 from runtree.v1.event_pb2 import RUNNER_CODE, RUNNER_EXTERNAL, RUNNER_MODEL
 from runtree.v1.run_pb2 import Budget
 from runtree_service.agents.code import run_code
+from runtree_service.agents.decisions.agent import decider
 from runtree_service.agents.folder import Folder
 from runtree_service.agents.grants import grant
 from runtree_service.agents.markdown import Definition, ModelAgent
@@ -30,6 +32,9 @@ EXTERNAL = Profile(
     name="external",
     runner=RUNNER_EXTERNAL,
     description="Has no code: its caller drives it with SpawnChildren, PollChildren and FinishRun.",
+)
+DECISIONS = Profile(
+    name=DECIDER, runner=RUNNER_CODE, description=decider.description, input_schema=decider.input_schema
 )
 GENERAL = ModelAgent(
     name="general",
@@ -68,6 +73,13 @@ class ModelRuntime:
         await self.load()
         await self._runtime.run(agent, execution)
 
+    async def decide(self, execution: Execution) -> None:
+        await self.load()
+        from runtree_service.agents.decisions.model import run  # It needs pydantic-ai.
+
+        settings, models, _ = self._parts
+        await run(self._runtime.choices, models, settings.max_model_attempts, execution)
+
 
 def build_catalog(folder: Folder, tools: Mapping[str, Tool], settings: Settings) -> Catalog:
     models, warnings = ModelBook(settings), list(folder.warnings)
@@ -89,7 +101,8 @@ def build_catalog(folder: Folder, tools: Mapping[str, Tool], settings: Settings)
         if agent.name in sources:
             raise SetupError(f"{source}: the name {agent.name!r} is taken, by {sources[agent.name]}")
         sources[agent.name] = source
-    profiles, runners = {"external": EXTERNAL}, dict[str, Runner]()
+    profiles = {"external": EXTERNAL, DECIDER: DECISIONS}
+    runners: dict[str, Runner] = {DECIDER: runtime.decide}
     for source, agent in [("", GENERAL), *folder.agents]:
         if isinstance(agent, CodeAgent):
             profiles[agent.name], runners[agent.name] = code_profile(agent, source), partial(run_code, agent)

@@ -1,13 +1,13 @@
 """The server as the host of an @agent function."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 
-from runtree.admission.permits import Permit
+from runtree.admission.permits import Permit, Permits
 from runtree.agents.definitions import CodeAgent
 from runtree.errors import Unavailable
 from runtree.replay import files
@@ -34,8 +34,9 @@ from runtree_service.engine.waiting import Bell
 EPOCH = datetime.fromtimestamp(0, UTC)
 
 
-async def run_code(agent: CodeAgent, execution: Execution) -> None:
-    run, host = execution.run, _Host(execution)
+async def run_code(agent: CodeAgent, execution: Execution, places: Permits | None = None) -> None:
+    """`places` are those of the model that each of its steps calls."""
+    run, host = execution.run, _Host(execution, places)
     if slots := large.left_out(assignment := views.assignment(run)):
         values = await execution.read_values([slot.blob for slot in slots])
         large.fill(large.left_out(assignment := views.assignment(run)), values)  # It may be stopping by now.
@@ -70,10 +71,22 @@ async def run_code(agent: CodeAgent, execution: Execution) -> None:
         await invoke(agent, journal)
 
 
+class _Place:
+    """One step's, which it gives up while it waits for room in a budget."""
+
+    def __init__(self, places: Permits) -> None:
+        self._places = places
+
+    def take(self, tenant: str) -> Permit:
+        self.permit = self._places.take(tenant)
+        return self.permit
+
+
 class _Host:
     tray: Tray
 
-    def __init__(self, execution: Execution) -> None:
+    def __init__(self, execution: Execution, places: Permits | None) -> None:
+        self._places = defaultdict[int, _Place](partial(_Place, places)) if places else None
         self.backlog: deque[Action] | None = None  # Behind an action that waits for I/O or a schema.
         self.shelf: files.Shelf = execution.files
         self._execution = execution
@@ -109,7 +122,7 @@ class _Host:
         self._tasks.start(self._work_off(self.backlog))
 
     def attempt(self, step: Call) -> AbstractAsyncContextManager[Permit]:
-        if step.limit or self.backlog is not None:
+        if step.limit or self._places is not None or self.backlog is not None:
             return self._attempt_in_turn(step)
         reserves = step.about is not None and step.about.model_call
         return self._execution.attempt(step.number, cleans_up=lambda: step.cleans_up, reserves=reserves)
@@ -120,7 +133,10 @@ class _Host:
             await self._backlog_done.wait()
         refusal = unknown_limit(step.limit, self._execution.limits.tables)
         limit = "" if refusal else step.limit
-        async with self._execution.attempt(step.number, limit, cleans_up=lambda: step.cleans_up) as permit:
+        place = None if self._places is None else self._places[step.number]
+        async with self._execution.attempt(
+            step.number, limit, place, cleans_up=lambda: step.cleans_up
+        ) as permit:
             permit.refusal = refusal
             yield permit
 
@@ -136,6 +152,7 @@ class _Host:
     async def reserve(self, action: Action, permit: Permit) -> Grant:
         execution = self._execution
         await execution.rules.models.prepare(action.reserve)
+        permits = [self._places[action.during].permit, permit] if self._places else [permit]
         while True:
             live = execution.live
             await execution.caps.hold(
@@ -143,10 +160,12 @@ class _Host:
             )
             grant = execution.decide(metering.reserve, action, execution.rules)
             if grant.granted or grant.HasField("error"):
-                await permit.hold()
+                for each in permits:
+                    await each.hold()
                 await execution.cleared()
                 return grant
-            permit.give_up()
+            for each in permits:
+                each.give_up()
             await execution.caps.wait(live)
 
     async def _work_off(self, backlog: deque[Action]) -> None:

@@ -70,14 +70,14 @@ class Runtime:
         self._memory = Memory()
         self._files = FileLoader(settings)
         self._windows: Stated = {}
-        self._choices = Choices(book)
+        self.choices = Choices(book)
         if settings.model:  # So that the first run does not wait for its SDK to load.
             with suppress(RuntreeError):
                 clients.connect(book.table(book.resolve(settings.model)).id, book, Pace())
 
     async def run(self, agent: ModelAgent, execution: Execution) -> None:
         known_secrets.set(KnownSecrets())
-        choices = await self._choices.of(execution.run.terms.spec.model, agent)
+        choices = await self.choices.of(execution.run.terms.spec.model, agent)
         if agent.reads_files:
             self._files.check_size(execution.run.terms.spec.files)
         caller = ModelCaller(execution, choices, self._settings.max_model_attempts, self._files)

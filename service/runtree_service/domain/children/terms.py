@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from runtree.agents.decisions import DECIDER
 from runtree.errors import refusal
 from runtree.v1 import event_pb2 as ev
 from runtree.v1.run_pb2 import Budget, RunSpec, SpawnPolicy
@@ -9,7 +10,7 @@ from runtree.values import to_payload
 from runtree_service import schemas
 from runtree_service.domain.children.limits import key_of
 from runtree_service.domain.rules import checks
-from runtree_service.domain.rules.rules import CLEANUP_SECONDS, SPAWN_TOOLS, Profile, Rules
+from runtree_service.domain.rules.rules import CLEANUP_SECONDS, DECIDE_TOOL, SPAWN_TOOLS, Profile, Rules
 from runtree_service.domain.tree import labels
 from runtree_service.domain.tree.run import Run
 
@@ -49,7 +50,8 @@ class Siblings:
 
 def for_child(spec: RunSpec, parent: Run, rules: Rules) -> ev.Spawned:
     above = parent.terms
-    if above.runner == ev.RUNNER_MODEL and spec.agent not in above.spawnable:
+    is_by_tool = spec.agent == DECIDER and DECIDE_TOOL in above.granted_tools
+    if above.runner == ev.RUNNER_MODEL and spec.agent not in above.spawnable and not is_by_tool:
         message = f"{above.spec.agent} may spawn only {_listing(above.spawnable)}"
         raise refusal("SPAWN_POLICY", message, "spec.agent")
     _check_policy(spec, above.spawn_policy)
@@ -105,6 +107,8 @@ def _freeze(terms: ev.Spawned, parent: Run | None, rules: Rules) -> ev.Spawned:
 
 
 def _check_policy(spec: RunSpec, policy: SpawnPolicy) -> None:
+    if spec.agent == DECIDER:  # It has no prompt, no tools and no children.
+        return
     if policy.require_tools and not spec.tools:
         raise refusal("SPAWN_POLICY", "policy requires a non-empty list of tools", "spec.tools")
     if policy.forbid_nesting and any(tool in SPAWN_TOOLS for tool in spec.tools):
@@ -196,15 +200,16 @@ def _set_tools(terms: ev.Spawned, agent: Profile, parent: Run | None, rules: Rul
 def _set_model(terms: ev.Spawned, agent: Profile, parent: Run | None, rules: Rules) -> None:
     spec = terms.spec
     name = spec.model or agent.model
-    if parent and agent.runner == ev.RUNNER_MODEL:
+    has_model = agent.runner == ev.RUNNER_MODEL or agent.name == DECIDER
+    if parent and has_model:
         *_, root = parent.lineage()
         name = root.terms.fork.model or name
     if name == "inherit":
         name = parent.terms.spec.model if parent else ""
-    if name or agent.runner == ev.RUNNER_MODEL:
+    if name or has_model:
         checks.name(name, "spec.model")
         spec.model = rules.models.resolve(name)
-    if agent.runner == ev.RUNNER_MODEL:
+    if has_model:
         budgets = (
             [spec.budget, *(run.terms.spec.budget for run in parent.lineage())] if parent else [spec.budget]
         )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from runtree.agents.decisions import DECIDER
 from runtree.errors import LimitExceeded, RuntreeError, from_proto, refusal
 from runtree.runs import TITLE_CHARS
 from runtree.v1 import event_pb2 as ev
@@ -99,6 +100,8 @@ def plan(tree: Tree, run: Run, request: SpawnChildrenRequest, rules: Rules, past
                 entry.child_run_id, entry.deduplicated = twin[0], True
                 continue
             child = siblings.terms_for(spec)
+            if spec.agent != DECIDER:  # Which is only a run's way to call a model.
+                _check_nesting(run, rules)
             _check_caps(tree, run, batch, rules)
             number = run.earlier_children + len(run.children) + len(batch.children) + 1
             child.mode, child_id = mode, f"{run.id}.{number}"
@@ -165,12 +168,16 @@ def _check_twin(twin: ev.Spawned, spec: pb.RunSpec, mode: int) -> None:
         )
 
 
-def _check_caps(tree: Tree, run: Run, batch: Plan, rules: Rules) -> None:
-    limits, cap = rules.limits, run.terms.spawn_policy.max_children
+def _check_nesting(run: Run, rules: Rules) -> None:
+    limits = rules.limits
     if run.terms.leaf:
         raise refusal("SPAWN_POLICY", "policy forbids nesting: this run must do the work itself")
     if run.depth >= limits.max_depth:
         raise refusal("DEPTH_LIMIT", f"a tree may be {limits.max_depth} deep (max_depth): do the work here")
+
+
+def _check_caps(tree: Tree, run: Run, batch: Plan, rules: Rules) -> None:
+    limits, cap = rules.limits, run.terms.spawn_policy.max_children
     if len(tree.runs) + len(batch.children) >= limits.max_tree_runs:
         raise refusal("TREE_LIMIT", f"a tree may have {limits.max_tree_runs:,} runs (max_tree_runs)")
     live = len(run[Family].active) + run[Family].promised + len(batch.children)

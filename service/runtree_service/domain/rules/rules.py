@@ -17,6 +17,7 @@ KIB, MIB = 1024, 1024 * 1024
 CLEANUP_SECONDS = 30
 SPAWN_TOOLS = ("spawn_agents", "poll_agents", "cancel_agents")
 ASK_TOOL, MESSAGE_TOOL = "ask_user", "message_agent"
+DECIDE_TOOL = "decide"
 
 
 class Limits(BaseModel):

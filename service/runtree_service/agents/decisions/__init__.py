@@ -1,0 +1,1 @@
+"""Typed questions about some data, answered with probabilities by a built-in agent."""
