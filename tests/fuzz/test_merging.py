@@ -16,7 +16,7 @@ from pydantic_ai.direct import model_request_stream
 from pydantic_ai.messages import ModelRequest, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
 
 from runtree_service.agents.model import anthropic_api, openai_api
-from runtree_service.agents.model.batches import Pace, Paced
+from runtree_service.agents.model.pacing import Pace, Paced
 from runtree_service.settings.tables import ProviderTable
 from tests.fuzz.inputs import damaged, fuzz, mostly, spoiled
 from tests.support import wires

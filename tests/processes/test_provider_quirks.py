@@ -8,8 +8,8 @@ from pydantic_ai.tools import ToolDefinition
 
 from runtree.metered.accounts import charging
 from runtree.v1.event_pb2 import ModelInput
-from runtree_service.agents.model.batches import Pace
 from runtree_service.agents.model.failures import AttemptFailed
+from runtree_service.agents.model.pacing import Pace
 from runtree_service.agents.model.provider import Provider, Request
 from runtree_service.agents.model_book import ModelBook
 from runtree_service.settings import Settings

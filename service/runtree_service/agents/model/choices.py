@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from runtree_service.agents import tuning
-from runtree_service.agents.model.batches import Pace
+from runtree_service.agents.model.pacing import Pace
 from runtree_service.agents.model.provider import Provider
 from runtree_service.agents.model_book import ModelBook
 from runtree_service.domain.rules.rules import ModelFacts

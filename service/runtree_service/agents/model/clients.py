@@ -10,7 +10,7 @@ from pydantic_ai.models import Model
 
 from runtree.errors import refusal
 from runtree.metered import transport
-from runtree_service.agents.model.batches import Pace, Paced
+from runtree_service.agents.model.pacing import Pace, Paced
 from runtree_service.agents.model_book import BUILT_IN, ModelBook
 from runtree_service.settings.tables import ProviderTable
 

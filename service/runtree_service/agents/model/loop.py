@@ -19,12 +19,12 @@ from runtree_service import schemas
 from runtree_service.agents.markdown import ModelAgent
 from runtree_service.agents.model import attachments, clients, history, images, inputs, own_tools, structured
 from runtree_service.agents.model.at_hand import having, whole
-from runtree_service.agents.model.batches import Pace
 from runtree_service.agents.model.caller import ModelCaller
 from runtree_service.agents.model.choices import Choices
 from runtree_service.agents.model.file_loading import FileLoader
 from runtree_service.agents.model.history import BYTES_PER_TOKEN
 from runtree_service.agents.model.memory import Memory
+from runtree_service.agents.model.pacing import Pace
 from runtree_service.agents.model.provider import Request
 from runtree_service.agents.model.refusals import Refused, WindowFull
 from runtree_service.agents.model.replies import MIN_ROOM, ReplyLimits

@@ -22,7 +22,7 @@ from runtree_service.agents.model import (
     think_tags,
     thoughts,
 )
-from runtree_service.agents.model.batches import Pace
+from runtree_service.agents.model.pacing import Pace
 from runtree_service.agents.model_book import BUILT_IN, ModelBook
 from runtree_service.settings.tables import Tuning
 

@@ -8,7 +8,7 @@ import struct
 import httpx2
 import pytest
 
-from runtree_service.agents.model.batches import LONGEST_REST, Pace, Paced
+from runtree_service.agents.model.pacing import LONGEST_REST, Pace, Paced
 
 FORMS = {
     "chat": lambda text: {"id": "c", "choices": [{"index": 0, "delta": {"content": text}}], "usage": None},
