@@ -10,6 +10,7 @@ import sys
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 from benchmarks.burst import burst
+from benchmarks.caches import caches
 from benchmarks.dashboard import dashboard
 from benchmarks.database import database
 from benchmarks.doors import doors
@@ -44,6 +45,7 @@ WORKLOADS = {
         durable,
         repair,
         queues,
+        caches,
         retries,
         bulk,
         search,

@@ -94,3 +94,12 @@ async def stepless(ctx, prompt):
     if prompt == "thread":
         return await ctx.step("ask", lambda: asyncio.run(say(ctx, client, prompt)))
     return await say(ctx, client, prompt)
+
+
+@agent
+async def sender(ctx, prompt):
+    async def send():
+        response = await ctx.http_client().post(ctx.params["url"], json=ctx.params["body"], timeout=60)
+        response.raise_for_status()
+
+    await ctx.step("send", send)

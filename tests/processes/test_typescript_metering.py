@@ -1,5 +1,6 @@
 """The meter behind `ctx.fetch`, on the recorded exchanges that Python's passes."""
 
+import itertools
 import json
 
 import pytest
@@ -9,7 +10,7 @@ from runtree.v1.action_pb2 import Reserve, Settle
 from tests.support.hosts import HOST_AGENTS
 from tests.support.metering import Books
 from tests.support.typescript import bundle, call
-from tests.unit.test_metered import EXCHANGES, check, framed
+from tests.unit.test_metered import EXCHANGES, check, framed, in_its_tree
 
 CHAT = "/v1/chat/completions"
 
@@ -45,7 +46,9 @@ def play(twins):
 
 @pytest.fixture(scope="module")
 def played(play):
-    return play(EXCHANGES)
+    trees = [in_its_tree(exchange) for exchange in EXCHANGES]
+    all_played = play([each for tree in trees for each in tree])
+    return [all_played[end - 1] for end in itertools.accumulate(map(len, trees))]
 
 
 @pytest.mark.parametrize("n", range(len(EXCHANGES)), ids=[exchange["name"] for exchange in EXCHANGES])

@@ -41,6 +41,9 @@ class OneModel:
     def bill(self, model, settle):
         return model, settle.usage.input_tokens + settle.usage.output_tokens
 
+    def caches(self, model, url, limit):
+        return False
+
     def facts(self, model):
         return MODEL
 

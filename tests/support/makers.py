@@ -1,9 +1,9 @@
-"""What Anthropic and OpenAI refuse, and how Anthropic counts its cache, for the loopback provider."""
+"""What Anthropic and OpenAI refuse, for the loopback provider."""
 
 import hashlib
 import json
 
-MIN_CACHED, MIN_THINKING = 1024, 1024
+MIN_THINKING = 1024
 BINDS_THINKING = ("claude-opus-5-5", "house-claude")
 
 
@@ -33,16 +33,6 @@ def signature(body, messages=None):
     """For thinking that follows so many of the request's messages."""
     bound = _prefix(body, messages) if body["model"] in BINDS_THINKING else ""
     return hashlib.sha256(bound.encode()).hexdigest()
-
-
-def use_cache(cache, body, input_tokens):
-    """The tokens read from the cache, and those written to it."""
-    if '"cache_control"' not in json.dumps(body) or input_tokens < MIN_CACHED:
-        return 5, 0  # So that a client which overlooks cached input is always found out.
-    prefixes = [_prefix(body, count + 1) for count in range(len(body["messages"]))]
-    read = min(max(cache.get(prefix, 0) for prefix in prefixes), input_tokens)
-    cache[prefixes[-1]] = input_tokens
-    return read, input_tokens - read
 
 
 def _prefix(body, messages):

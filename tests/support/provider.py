@@ -5,11 +5,12 @@ import json
 import math
 import select
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support import documents, makers
-from tests.support.wires import WIRES, as_whole
+from tests.support import caches, documents, makers
+from tests.support.wires import WIRES, as_whole, cached_input
 
 # A server's runtree.toml, for a model that costs 2 micros per input token and 10 per output token.
 CONFIG = """
@@ -41,6 +42,7 @@ class Reply:
     thinks: int = 0  # Tokens of reasoning, which come first and count against the cap.
     events: list | None = None  # The whole stream, for one that is out of the ordinary.
     ids: list = field(default_factory=list)  # Of the calls, if not `call_0` and so on.
+    once_begun: Callable = lambda: None  # Is called when its first words have been written.
 
     def call_id(self, n):
         return self.ids[n] if self.ids else f"call_{n}"
@@ -145,6 +147,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.provider.requests.append(request)
         room = self.server.provider.window - request.pdf_tokens
         request.refusal = request.refusal or _refusal(body, room) or makers.refusal(body)
+        request.refusal = request.refusal or caches.refusal(body)
+        self._cache = caches.Lookup(self.server.provider.cache, request, path == "/v1/messages")
         reply = (
             Reply(request.refusal, status=400) if request.refusal else self.server.provider.script(request)
         )
@@ -204,9 +208,11 @@ class _Handler(BaseHTTPRequestHandler):
         ]
         request.input_tokens = tokens(json.dumps([request.body["messages"], request.body.get("tools")]))
         request.input_tokens += request.pdf_tokens
+        self._cache.begin()
         step = max(8, len(text) // 50)
         for start in range(0, len(text), step):
             self._chunk({"content": text[start : start + step]})
+        reply.once_begun()
         if reply.then == "hang":
             request.aborted = bool(select.select([self.connection], [], [], 60)[0])
         if reply.then == "finish":
@@ -214,6 +220,8 @@ class _Handler(BaseHTTPRequestHandler):
             usage = {"prompt_tokens": request.input_tokens, "completion_tokens": request.output_tokens}
             usage["total_tokens"] = sum(usage.values())
             usage["completion_tokens_details"] = {"reasoning_tokens": request.reasoning_tokens}
+            if request.cached_tokens or request.cache_write_tokens:
+                usage["prompt_tokens_details"] = cached_input(request)
             usage = usage if reply.tells_usage else None
             self._chunk({"tool_calls": calls} if calls else {}, reply.reason or finish, usage)
             self.wfile.write(b"data: [DONE]\n\n")
@@ -221,12 +229,12 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer_in(self, wire, request, reply):
         text = _write(request, reply)
         request.input_tokens = tokens(json.dumps(request.body)) + request.pdf_tokens
-        if "messages" in request.body:
-            counts = makers.use_cache(self.server.provider.cache, request.body, request.input_tokens)
-            request.cached_tokens, request.cache_write_tokens = counts
+        self._cache.begin()
         for number, event in enumerate(wire(request, reply, text)):
             data = json.dumps(event | {"sequence_number": number})
             self.wfile.write(f"event: {event['type']}\ndata: {data}\n\n".encode())
+            if number == 1:
+                reply.once_begun()
 
     def _chunk(self, delta, finish=None, usage=None):
         choice = {"index": 0, "delta": {"role": "assistant", **delta}, "finish_reason": finish}

@@ -50,12 +50,16 @@ def responses(request, reply, text):
     response["incomplete_details"] = {"reason": reason} if status == "incomplete" else None
     response["usage"] = {
         "input_tokens": request.input_tokens,
-        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "input_tokens_details": cached_input(request),
         "output_tokens": request.output_tokens,
         "output_tokens_details": {"reasoning_tokens": request.reasoning_tokens},
         "total_tokens": request.input_tokens + request.output_tokens,
     }
     yield {"type": f"response.{status}", "response": response | {"status": status, "output": output}}
+
+
+def cached_input(request):
+    return {"cached_tokens": request.cached_tokens, "cache_write_tokens": request.cache_write_tokens}
 
 
 def messages(request, reply, text):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from runtree.v1.action_pb2 import Doubt
 from runtree.v1.run_pb2 import Usage
 from tests.support.metering import Books
 
-EXCHANGES = json.loads((Path(__file__).parents[1] / "support/exchanges.json").read_text())["exchanges"]
+RECORDED = (Path(__file__).parents[1] / "support/exchanges.json").read_text()
+EXCHANGES = json.loads(RECORDED.replace('"LONG"', json.dumps("a" * 9000)))["exchanges"]
 FAILURES = {"connect": httpx2.ConnectError, "read": httpx2.ReadError}
 CHAT = "http://127.0.0.1:1/v1/chat/completions"
 
@@ -31,7 +33,7 @@ def framed(events, line_end):
     return [f"data: {data}{line_end * 2}".encode() for data in datas]
 
 
-async def play(exchange, line_end="\n", size=10_000):
+async def play(exchange, line_end="\n", size=10_000, run_id=""):
     """The books, the bodies before and after the meter, and what the caller read."""
     request, reply, sent, read = exchange["request"], exchange.get("reply", {}), [], bytearray()
 
@@ -57,6 +59,7 @@ async def play(exchange, line_end="\n", size=10_000):
     content = (request.get("content") or json.dumps(request["body"], indent=1)).encode()
     url, count = f"http://127.0.0.1:1{request['path']}", exchange.get("count")
     books = Books(trusts_counts=bool(count), **exchange.get("grant", {}))
+    books.run_id = run_id
     with charging(books), suppress(httpx2.TransportError, RuntreeError):
         async with metered(answer).stream(
             "POST", url, content=content, headers=request.get("headers")
@@ -85,7 +88,17 @@ def check_reserve(books, expected):
 
 @pytest.mark.parametrize("exchange", EXCHANGES, ids=lambda exchange: exchange["name"])
 async def test_a_recorded_exchange_is_reserved_rewritten_and_charged_as_recorded(exchange):
-    check(exchange, *await play(exchange))
+    for each in in_its_tree(exchange):
+        played = await play(each, run_id=each.get("run", ""))
+    check(exchange, *played)
+
+
+def in_its_tree(exchange):
+    """What has to be played for it, which ends with itself."""
+    if not exchange.get("shared"):
+        return [exchange]
+    tree, text = uuid.uuid4().hex, json.dumps(exchange)
+    return [json.loads(text.replace("RUN", own)) | {"run": f"{tree}.{own}"} for own in ("1", "2", "RUN")]
 
 
 def check(exchange, books, content, sent, read):

@@ -40,6 +40,7 @@ class Account(ABC):
     """Stands between the meter and the budgets, for one caller's request."""
 
     image_tokens = 0  # The most that one of its images costs, if the caller knows.
+    run_id = ""  # With one, the request may wait for another of that tree to warm the cache.
     reads_ahead = True
     keeps_record = False  # It wants each request and reply, for the run's transcript.
     refuses_cut_replies = False  # Otherwise the caller has to look at `is_cut`.
@@ -83,12 +84,13 @@ class StepAccount(Account):
                 "NOT_IN_STEP", "call a model inside ctx.step: replay would make the call again"
             )
         self._journal = current_journal.get()
+        self.run_id = self._journal.scope.run_id
         super().__init__(self._journal.kept(_Earlier).counts)
 
     async def reserve(self, request: Reserve) -> Grant:
         """It waits without the step's permit. If there can never be room, the run fails."""
         action = Action(reserve=request, during=self._step)
-        action.reserve.id = secrets.token_hex(8)
+        action.reserve.id, action.reserve.limit = secrets.token_hex(8), self._journal.limit_of(self._step)
         on_record = self._journal.kept(_Earlier).parts
         new = [part.digest for part in action.reserve.parts if self._keep_if_new(part, on_record)]
         try:

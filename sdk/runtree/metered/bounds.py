@@ -44,11 +44,11 @@ class Prompt:
         self._check_tools(rest.get("tools"))
         has_preamble = any(at(rest, path) for path in OVERHEAD["preamble_for"])
         # No tokenizer makes more tokens than there are bytes. JSON's syntax covers each message's framing.
-        self.bound = len(head := _bytes(rest)) + self._correction(rest.get("system"))
+        self.bound = len(head := compact(rest)) + self._correction(rest.get("system"))
         self.bound += OVERHEAD["request"] + OVERHEAD["preamble"] * has_preamble
-        digest = hashlib.sha256(_bytes(url) + CACHE_MARK.sub(b"", head))
+        digest = hashlib.sha256(compact(url) + CACHE_MARK.sub(b"", head))
         for item in items if isinstance(items, list) else [items]:
-            self.bound += len(text := _bytes(item)) + self._correction(item)
+            self.bound += len(text := compact(item)) + self._correction(item)
             digest.update(b"\n" + CACHE_MARK.sub(b"", text))
             if digest.digest() in counts:  # So only what is new has the loose bound.
                 self._start_from(counts[digest.digest()])
@@ -144,5 +144,5 @@ def doubt(name: str, why: str, only_price: bool = False) -> Doubt:
     return Doubt(name=name[:MAX_NAME].encode(errors="replace").decode(), why=why, only_price=only_price)
 
 
-def _bytes(value: Any) -> bytes:
+def compact(value: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogatepass")

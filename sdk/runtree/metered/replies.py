@@ -42,6 +42,11 @@ class Tally:
         """From here on, a reader could take the reply for whole."""
         return self.over or len(self._reasons) >= self._asked.choices
 
+    @property
+    def has_begun(self) -> bool:
+        """The model is writing, so it has read all of its input."""
+        return self._begun and not self._failed
+
     def whole(self, body: bytes) -> None:
         self._note(response := _parse(body))
         self.over = True

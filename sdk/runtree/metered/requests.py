@@ -8,6 +8,7 @@ import httpx2
 
 from runtree.metered import records
 from runtree.metered.bounds import Prompt, Unbounded
+from runtree.metered.prefixes import Path, Prefixes
 from runtree.metered.rules import RULES, Json, at
 from runtree.v1.action_pb2 import Grant, Reserve
 
@@ -51,7 +52,7 @@ class ModelRequest:
     def is_lowered_by(self, grant: Grant) -> bool:
         return self.cap_under(grant) != self._own_cap
 
-    def under(self, grant: Grant) -> httpx2.Request:
+    def under(self, grant: Grant, to_mark: Path = ()) -> httpx2.Request:
         """The request to send. It is the very same if nothing has to change."""
         changes = self._lowered(self.cap_under(grant) // self.choices) if self.is_lowered_by(grant) else {}
         if self.adds_usage:
@@ -60,9 +61,9 @@ class ModelRequest:
             own = at(self._body, path := f"provider.max_price.{side}")
             if most and not (isinstance(own, int | float) and own <= most):
                 changes[path] = most
-        if self._is_signed or not changes:
+        if self._is_signed or not (changes or to_mark):
             return self._request
-        body = self._body
+        body = self.prefixes.marked(self._body, to_mark) if to_mark else self._body
         for path, value in changes.items():
             body = _with(body, path, value)
         return self._like_it(self._request.url, body)
@@ -111,6 +112,7 @@ class ModelRequest:
         self.prompt = Prompt(
             url, model, {k: v for k, v in body.items() if k not in counted}, counts, image_tokens
         )
+        self.prefixes = Prefixes(self._request, body, endpoint["name"], model, self._is_signed)
         least = self.choices * (THINKING["least"] + 1 if self._thinking else 1)
         self.reserve = Reserve(
             api=endpoint["api"],

@@ -10,8 +10,10 @@ from runtree.errors import RuntreeError
 from runtree.metered import counting, replies
 from runtree.metered.accounts import FREE, Account, current_account
 from runtree.metered.bounds import Unbounded
+from runtree.metered.prefixes import CACHING
 from runtree.metered.requests import UNNAMED, ModelRequest, endpoint_of, is_free
 from runtree.metered.stand_ins import stand_in
+from runtree.metered.warming import Warming
 from runtree.v1.action_pb2 import Grant, Reserve, Settle
 from runtree.v1.run_pb2 import Usage
 
@@ -81,6 +83,18 @@ class Meter(Wire):
             return await self._wire.handle_async_request(request)
         if account.keeps_record:
             asked.put_on_record()
+        warming = Warming(account.run_id, asked.prefixes.found)
+        await warming.wait()
+        try:
+            response = await self._send(asked, account, warming)
+        except BaseException:
+            warming.end()
+            raise
+        if not response.is_success:
+            warming.end()
+        return response
+
+    async def _send(self, asked: ModelRequest, account: Account, warming: Warming) -> httpx2.Response:
         while True:
             try:
                 grant = await account.reserve(asked.reserve)
@@ -89,7 +103,7 @@ class Meter(Wire):
                     raise
                 response = await counting.count(asked, self._wire)
             else:
-                response = await _Call(asked, account, grant).send(self._wire)
+                response = await _Call(asked, account, grant, warming).send(self._wire)
             if response:
                 return response
 
@@ -97,8 +111,8 @@ class Meter(Wire):
 class _Call:
     """One request with its grant, until it is settled."""
 
-    def __init__(self, asked: ModelRequest, account: Account, grant: Grant) -> None:
-        self._asked, self._account, self._grant = asked, account, grant
+    def __init__(self, asked: ModelRequest, account: Account, grant: Grant, warming: Warming) -> None:
+        self._asked, self._account, self._grant, self._warming = asked, account, grant, warming
         self._tally = replies.Tally(asked)
         self._guards_cut = account.refuses_cut_replies and asked.is_lowered_by(grant)
         self._is_open = True
@@ -107,9 +121,7 @@ class _Call:
     async def send(self, wire: Wire) -> httpx2.Response | None:
         """None means that the budget cut the reply short, and now has room for a whole one."""
         try:
-            response = await wire.handle_async_request(
-                request := self._traced(self._asked.under(self._grant))
-            )
+            response = await self._ask(wire)
         except BaseException as error:
             is_unsent = self._has_left is False or isinstance(error, (RuntreeError, *NEVER_SENT))
             self._settle(FREE if is_unsent else Settle())
@@ -117,7 +129,7 @@ class _Call:
         if not response.is_success:
             self._settle(replies.of_status(response.status_code))
             return response
-        response.request, kind = request, response.headers.get("content-type", "")
+        kind = response.headers.get("content-type", "")
         body: httpx2.AsyncByteStream
         if "event-stream" in kind or (self._asked.streams and "json" not in kind):
             body = _Stream(self._events(response), response, self._settle, self._account.reads_ahead)
@@ -131,6 +143,19 @@ class _Call:
         return httpx2.Response(
             response.status_code, headers=headers, stream=body, extensions=response.extensions
         )
+
+    async def _ask(self, wire: Wire) -> httpx2.Response:
+        """A refusal is free, so if the meter's own mark may be its cause, the request goes again without."""
+        to_mark = self._warming.depart(self._grant.caches, self._asked.streams)
+        while True:
+            self._has_left, request = None, self._traced(self._asked.under(self._grant, to_mark))
+            response = await wire.handle_async_request(request)
+            response.request = request
+            if not (to_mark and response.status_code in CACHING["refused"]):
+                return response
+            self._warming.end()
+            self._has_left, to_mark = False, ()
+            await response.aclose()
 
     def _traced(self, request: httpx2.Request) -> httpx2.Request:
         """Whatever ends a request while it still connects, a cancel too, it has cost nothing."""
@@ -150,6 +175,7 @@ class _Call:
     async def _read_whole(self, response: httpx2.Response) -> bool:
         try:
             self._tally.whole(await response.aread())
+            self._warming.begin()
         finally:
             self._settle()
             await response.aclose()
@@ -169,6 +195,8 @@ class _Call:
                 for event in replies.each_event(events):
                     if tally.can_skip(event) or not (tally.event(event) and self._asked.adds_usage):
                         (held if self._guards_cut and tally.is_ending else passed).append(event)
+                if tally.has_begun:
+                    self._warming.begin()
                 if tally.over:  # At once, as the step may end before the connection does.
                     self._settle()
                 if passed:
@@ -197,6 +225,7 @@ class _Call:
     def _settle(self, known: Settle | None = None) -> None:
         """Only the first time counts."""
         if self._is_open:
+            self._warming.end()
             self._is_open, settle = False, Settle(id=self._grant.id)
             settle.MergeFrom(self._tally.settle() if known is None else known)
             if settle.usage.input_tokens:

@@ -130,6 +130,10 @@ class Journal(DiscreetExchange):
         originals = None if self.assignment.rehearsal else self._originals  # It is for today's code.
         return originals is not None and originals.has_passed(patch)
 
+    def limit_of(self, number: int) -> str:
+        """The shared limit of a step that is at work."""
+        return call.limit if (call := self._open.get(number)) else ""
+
     def step_key(self, number: int) -> str:
         """For a step that is at work."""
         prefix = self.assignment.key_prefix

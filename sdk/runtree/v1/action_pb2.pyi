@@ -268,6 +268,7 @@ class Reserve(_message.Message):
     HAS_DOCUMENTS_FIELD_NUMBER: _builtins.int
     CAN_COUNT_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the code, and never used twice in a run. Ask again under the same id until it is granted."""
     api: _builtins.str
@@ -290,6 +291,8 @@ class Reserve(_message.Message):
     """It has PDFs that `input_tokens` leaves out, so the model's context window bounds it."""
     can_count: _builtins.bool
     """The provider may be able to count it. A server that would go by that count refuses with COUNT_FIRST."""
+    limit: _builtins.str
+    """The shared limit that the call runs under, if any."""
     @_builtins.property
     def doubts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Doubt]:
         """What in it may be billed beyond these bounds. Under a budget each is refused, unless the settings vouch for it."""
@@ -314,10 +317,11 @@ class Reserve(_message.Message):
         has_documents: _builtins.bool = ...,
         can_count: _builtins.bool = ...,
         parts: _abc.Iterable[_adapter_pb2.RequestPart] | None = ...,
+        limit: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api", b"api", "can_count", b"can_count", "doubts", b"doubts", "has_documents", b"has_documents", "id", b"id", "input_tokens", b"input_tokens", "max_output_tokens", b"max_output_tokens", "min_output_tokens", b"min_output_tokens", "model", b"model", "parts", b"parts", "unbounded", b"unbounded", "url", b"url", "whole", b"whole"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api", b"api", "can_count", b"can_count", "doubts", b"doubts", "has_documents", b"has_documents", "id", b"id", "input_tokens", b"input_tokens", "limit", b"limit", "max_output_tokens", b"max_output_tokens", "min_output_tokens", b"min_output_tokens", "model", b"model", "parts", b"parts", "unbounded", b"unbounded", "url", b"url", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -366,6 +370,7 @@ class Grant(_message.Message):
     MAX_INPUT_PRICE_FIELD_NUMBER: _builtins.int
     MAX_OUTPUT_PRICE_FIELD_NUMBER: _builtins.int
     LOWERED_BY_FIELD_NUMBER: _builtins.int
+    CACHES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The Reserve's id."""
     granted: _builtins.bool
@@ -378,6 +383,8 @@ class Grant(_message.Message):
     """The same for output tokens."""
     lowered_by: _builtins.str
     """The stop reason of the limit that lowered the cap, if one did."""
+    caches: _builtins.bool
+    """The provider is known to cache, so calls that share a long prefix may wait for this one, and get a mark."""
     @_builtins.property
     def error(self) -> _run_pb2.Error:
         """Why it will never be granted."""
@@ -392,10 +399,11 @@ class Grant(_message.Message):
         max_input_price: _builtins.float = ...,
         max_output_price: _builtins.float = ...,
         lowered_by: _builtins.str = ...,
+        caches: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "granted", b"granted", "id", b"id", "lowered_by", b"lowered_by", "max_input_price", b"max_input_price", "max_output_price", b"max_output_price", "max_output_tokens", b"max_output_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caches", b"caches", "error", b"error", "granted", b"granted", "id", b"id", "lowered_by", b"lowered_by", "max_input_price", b"max_input_price", "max_output_price", b"max_output_price", "max_output_tokens", b"max_output_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

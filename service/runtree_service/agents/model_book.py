@@ -45,6 +45,8 @@ class ModelBook:
         self._prepared: deque[tuple[str, str, str]] = deque(maxlen=256)
         self._preparing = asyncio.Lock()
         self._vouched = frozenset(settings.vouch_for)
+        self._paced = {name for name, limit in settings.limits.items() if limit.per_second}
+        self._caches = functools.lru_cache(maxsize=256)(self._is_known_to_cache)
         self._answered_by = functools.lru_cache(maxsize=256)(self._find_answerer)
         self.facts = functools.lru_cache(maxsize=256)(self._facts)
         self._prices = functools.lru_cache(maxsize=256)(self._find_prices)
@@ -97,6 +99,10 @@ class ModelBook:
         tables = [table for table in self.providers.values() if table.counts_documents and table.base_url]
         return any(_is_at(url, base_url) for base_url in (*MAKERS, *(str(t.base_url) for t in tables)))
 
+    def caches(self, model: str, url: str, limit: str) -> bool:
+        """Calls that have waited start together, which a limit with a pace is there to prevent."""
+        return limit not in self._paced and self._caches(model, url)
+
     async def prepare(self, request: Reserve) -> None:
         """A model's first look-up can import for seconds, and on the event loop that would end leases."""
         if (key := (request.api, request.model, request.url)) not in self._prepared:
@@ -133,6 +139,18 @@ class ModelBook:
             found = [model for model in listed if self.seller(model) == (seller or maker)]
             found = found or ([own] if seller else [own, *listed])
         return max(found, key=lambda model: (self._dearness(model), model == f"{api}:{name}"))
+
+    def _is_known_to_cache(self, model: str, url: str) -> bool:
+        """By the settings' word, or else by a lower price for cached input at an address that is known."""
+        tables = [
+            table for table in self.providers.values() if table.base_url and _is_at(url, table.base_url)
+        ]
+        if not tables and (not url or prices.seller_at(url)):
+            tables = [self.providers.get(self.table(model).id.partition(":")[0], ProviderTable())]
+        if told := [table.prompt_caching for table in tables if table.prompt_caching is not None]:
+            return all(told)
+        known = (self._prices(model), self._published(model))
+        return bool(tables) and any(each and each.reads_cost_less for each in known)
 
     def _find_answerer(self, model: str, name: str) -> str:
         """The model that a reply names, if that is another with a price of its own. A dated name is not."""

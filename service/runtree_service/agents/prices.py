@@ -34,6 +34,10 @@ class OwnPrices:
         written = exact(table.cache_write_price, plain * CACHE_WRITE if writes_cost_more else plain)
         return cls(plain, exact(table.cached_input_price, plain), written, exact(table.output_price))
 
+    @property
+    def reads_cost_less(self) -> bool:
+        return self.cached < self.plain
+
     def cost(self, usage: Usage, tier: str) -> int:
         cached, written = _cached_and_written(usage)
         reading = (usage.input_tokens - cached - written) * self.plain + cached * self.cached
@@ -66,6 +70,10 @@ class PublishedPrices:
     @property
     def writes_cost_more(self) -> bool:
         return self.model.get_prices(datetime.now(UTC)).cache_write_mtok is not None
+
+    @property
+    def reads_cost_less(self) -> bool:
+        return self.model.get_prices(datetime.now(UTC)).cache_read_mtok is not None
 
     def cost(self, usage: Usage, tier: str) -> int:
         import genai_prices

@@ -56,8 +56,8 @@ class ProviderTable(Table):
     """`${secret:NAME}`, for each user's own key: see [secrets](../guides/secrets.md)."""
     max_completion_tokens: bool | None = None
     """Send the output cap under this name, not `max_tokens`. Unset does so only to OpenAI itself."""
-    prompt_caching: bool = True
-    """Ask for it where that is needed. Turn it off for a server that refuses `cache_control`."""
+    prompt_caching: bool | None = None
+    """Whether it [caches](../guides/caching.md). Give `false` for a server that refuses `cache_control`."""
     counts_documents: bool = False
     """Trust its count of a PDF's tokens, as for a proxy that passes the question to OpenAI or Anthropic."""
 

@@ -20,6 +20,7 @@ interface Exchange {
   failure?: keyof typeof FAILURES;
   /** It follows the one before in the same run. */
   follows?: boolean;
+  run?: string;
 }
 
 /** Grants the same to each request, and never has room for more. */
@@ -29,6 +30,7 @@ class Books implements Account {
   readonly counted: unknown[] = [];
   wasAskedForMore = false;
   trustsCounts = false;
+  runId?: string;
 
   constructor(
     readonly counts: Map<string, number>,
@@ -82,6 +84,7 @@ for (const exchange of JSON.parse(readFileSync(process.argv[2]!, "utf8")) as Exc
   const { request: asked, grant = {}, reply = { size: 0 }, count, failure, follows } = exchange;
   const books = new Books((counts = follows ? counts : new Map<string, number>()), fromJson(pb.GrantSchema, grant));
   books.trustsCounts = Boolean(count);
+  books.runId = exchange.run;
   const init = { method: "POST", headers: asked.headers, body: asked.content };
   const request = new Request(`http://127.0.0.1:1${asked.path}`, init);
   let [sent, read] = ["", ""];

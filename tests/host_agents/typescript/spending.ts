@@ -66,3 +66,12 @@ define("borrower", (ctx, prompt) => {
   if (prompt === "makes one") kept ??= ctx.fetch;
   return ctx.step("ask", () => say(ctx, prompt, kept));
 });
+
+define("sender", (ctx) =>
+  ctx.step("send", async () => {
+    const { url, body } = ctx.params as { url: string; body: unknown };
+    const response = await ctx.fetch(url, { method: "POST", body: JSON.stringify(body) });
+    const text = await response.text();
+    if (!response.ok) throw new Error(text);
+  }),
+);

@@ -39,6 +39,7 @@ class AgentAccount(Account):
     ) -> None:
         super().__init__(counts)
         self.grant: Grant | None = None  # While its reservation is open.
+        self.run_id = execution.run.id
         self.bill = Settle()
         self.most = 0  # The tokens that it has reserved.
         self._execution, self._provider, self.call = execution, provider, call
@@ -110,6 +111,7 @@ class AgentAccount(Account):
 
     def _call_of(self, request: Reserve) -> tuple[Tree, Run, Action, Rules, metering.OwnCall]:
         execution, action = self._execution, Action(reserve=request)
+        action.reserve.limit = self._provider.limit
         action.reserve.min_output_tokens = 0  # With little left, it answers without thinking.
         return execution.live.tree, execution.run, action, execution.rules, self.call
 

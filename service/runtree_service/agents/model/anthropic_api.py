@@ -12,9 +12,9 @@ from runtree_service.settings.tables import ProviderTable
 
 def model(name: str, client: AsyncAnthropic, table: ProviderTable, is_maker: bool) -> Model:
     settings = AnthropicModelSettings()
-    if table.prompt_caching and is_maker:
+    if table.prompt_caching is not False and is_maker:
         settings["cache"] = True
-    elif table.prompt_caching:  # More servers take marks on blocks than one on the whole request.
+    elif table.prompt_caching is not False:  # More servers take marks on blocks than on the whole request.
         settings.update({"anthropic_cache_instructions": True, "anthropic_cache_messages": True})
     profile = AnthropicModelProfile()
     if not families.family_of(name):  # Most likely a gateway's name for a recent model.

@@ -62,6 +62,6 @@ def model(name: str, client: AsyncOpenAI, table: ProviderTable, is_maker: bool, 
         known = ""
     kind: Any = infer_provider_class(known) if known in KNOWN else OpenAIProvider
     if known == "openrouter":
-        caching = ModelSettings(cache=table.prompt_caching)
+        caching = ModelSettings(cache=table.prompt_caching is not False)
         return RouterModel(name, provider=kind(openai_client=client), profile=profile, settings=caching)
     return ChatModel(name, provider=kind(openai_client=client), profile=profile, settings=settings)

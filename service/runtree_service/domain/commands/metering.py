@@ -58,6 +58,7 @@ def reserve(tree: Tree, run: Run, action: Action, rules: Rules, own: OwnCall | N
         return Grant(id=request.id)
     grant = Grant(id=request.id, granted=True, lowered_by=lowered_by)
     grant.max_output_tokens = worst.output_tokens * _is_limited(run, rules)
+    grant.caches = rules.models.caches(model, "" if own else request.url, request.limit)
     if facts.listed_prices and _limits_cost(run, rules):
         grant.max_input_price, grant.max_output_price = map(float, facts.listed_prices(read))
     return grant

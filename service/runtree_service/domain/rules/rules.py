@@ -125,6 +125,9 @@ class Models(Protocol):
     def counts_documents(self, url: str) -> bool:
         """Whether the provider at this address is known to count a PDF's tokens truly."""
 
+    def caches(self, model: str, url: str, limit: str) -> bool:
+        """Whether calls should warm its cache for each other. With no address, it is at its own provider."""
+
     async def prepare(self, request: Reserve) -> None:
         """For the engine, before it decides on this request."""
 

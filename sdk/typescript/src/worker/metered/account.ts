@@ -15,6 +15,8 @@ import { RULES } from "./rules.js";
 export interface Account {
   /** The provider's own counts of the run's earlier requests. */
   readonly counts: Map<string, number>;
+  /** With one, the request may wait for another of that tree to warm the cache. */
+  readonly runId?: string;
   /** It wants each request and reply, for the run's transcript. */
   readonly keepsRecord?: boolean;
   /** Waits for room, or throws a refusal. */
@@ -28,6 +30,7 @@ const earlier = new WeakMap<Journal, { counts: Map<string, number>; parts: Set<s
 /** Charges the run whose step is at work. What is open when its attempt ends is charged in full. */
 export class StepAccount implements Account {
   readonly counts: Map<string, number>;
+  readonly runId: string;
   readonly keepsRecord = true;
   readonly #onRecord: Set<string>;
 
@@ -35,6 +38,7 @@ export class StepAccount implements Account {
     private readonly journal: Journal,
     private readonly attempt: Attempt,
   ) {
+    this.runId = journal.assignment.runId;
     if (!earlier.has(journal)) earlier.set(journal, { counts: new Map(), parts: new Set() });
     ({ counts: this.counts, parts: this.#onRecord } = earlier.get(journal)!);
   }
@@ -47,7 +51,8 @@ export class StepAccount implements Account {
     until.throwIfAborted();
     journal.putOnRecord(attempt.call);
     const parts = request.parts.map((part) => this.#unlessOnRecord(part));
-    const asking = { ...action({ case: "reserve", value: { ...request, id, parts } }), during: attempt.call.number };
+    const value = { ...request, id, parts, limit: attempt.call.step?.limit ?? "" };
+    const asking = { ...action({ case: "reserve", value }), during: attempt.call.number };
     const grant = await journal.host.reserve(asking, attempt.permit, until).catch(() => {
       this.settle(id, FREE); // It may have been granted meanwhile, but nothing was sent.
       throw until.reason;

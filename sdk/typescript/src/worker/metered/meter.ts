@@ -5,9 +5,11 @@ import { RuntreeError } from "../../errors.js";
 import { type Grant, ReserveSchema } from "../../gen/runtree/v1/action_pb.js";
 import type { Account } from "./account.js";
 import { Unbounded } from "./bounds.js";
+import type { Path } from "./prefixes.js";
 import { type Bill, events, FREE, ofStatus, Tally } from "./replies.js";
 import { type ModelRequest, read, UNNAMED } from "./requests.js";
 import { at, RULES } from "./rules.js";
+import { Warming } from "./warming.js";
 import { type Departure, departures } from "./wire.js";
 
 /** A budget cut a stream short, and a person has raised it. */
@@ -30,14 +32,21 @@ export async function meter(request: Request, account: Account, wire: Wire, sign
   }
   if (account.keepsRecord) asked.putOnRecord();
   const headers = without(request.headers, "content-length", "transfer-encoding");
-  for (;;) {
-    const grant = await account.reserve(asked.reserve, signal).catch((error: unknown) => {
-      if (!(error instanceof RuntreeError && error.reason === "COUNT_FIRST")) throw error;
-    });
-    const response = await (grant
-      ? new ModelCall(asked, account, grant, signal).send((body) => wire(request, { headers, body }))
-      : count(asked, new URL(request.url), without(headers, "idempotency-key"), wire));
-    if (response) return response;
+  const warming = new Warming(account.runId ?? "", asked.prefixes.found);
+  await warming.wait(signal);
+  let response: Response | undefined;
+  try {
+    while (!response) {
+      const grant = await account.reserve(asked.reserve, signal).catch((error: unknown) => {
+        if (!(error instanceof RuntreeError && error.reason === "COUNT_FIRST")) throw error;
+      });
+      response = await (grant
+        ? new ModelCall(asked, account, grant, warming, signal).send((body) => wire(request, { headers, body }))
+        : count(asked, new URL(request.url), without(headers, "idempotency-key"), wire));
+    }
+    return response;
+  } finally {
+    if (!response?.ok) warming.end();
   }
 }
 
@@ -65,6 +74,7 @@ class ModelCall {
     private readonly asked: ModelRequest,
     private readonly account: Account,
     private readonly grant: Grant,
+    private readonly warming: Warming,
     private readonly signal: AbortSignal,
   ) {
     [this.#tally, this.#guardsCut] = [new Tally(asked), asked.isLoweredBy(grant)];
@@ -72,11 +82,7 @@ class ModelCall {
 
   /** Undefined means that the budget cut the reply short, and now has room for a whole one. */
   async send(wire: (body: BodyInit) => Promise<Response>): Promise<Response | undefined> {
-    const departure: Departure = this.signal.aborted ? { hasLeft: false } : {};
-    const response = await departures.run(departure, wire, this.asked.under(this.grant)).catch((error) => {
-      this.#settle(departure.hasLeft === false ? FREE : {});
-      throw error;
-    });
+    const response = await this.#ask(wire, this.warming.depart(this.grant.caches, this.asked.streams));
     if (!response.ok || !response.body) {
       this.#settle(response.ok ? {} : ofStatus(response.status));
       return response;
@@ -88,10 +94,24 @@ class ModelCall {
     return body && new Response(body, { status: response.status, statusText: response.statusText, headers });
   }
 
+  /** A refusal is free, so if the meter's own mark may be its cause, the request goes again without. */
+  async #ask(wire: (body: BodyInit) => Promise<Response>, toMark: Path): Promise<Response> {
+    const departure: Departure = this.signal.aborted ? { hasLeft: false } : {};
+    const response = await departures.run(departure, wire, this.asked.under(this.grant, toMark)).catch((error) => {
+      this.#settle(departure.hasLeft === false ? FREE : {});
+      throw error;
+    });
+    if (!(toMark.length && RULES.caching.refused.includes(response.status))) return response;
+    this.warming.end();
+    await response.body?.cancel().catch(() => undefined);
+    return this.#ask(wire, []);
+  }
+
   async #readWhole(response: Response): Promise<ArrayBuffer | undefined> {
     let body: ArrayBuffer;
     try {
       this.#tally.whole(Buffer.from((body = await response.arrayBuffer())).toString());
+      this.warming.begin();
     } finally {
       this.#settle();
     }
@@ -133,6 +153,7 @@ class ModelCall {
     try {
       for await (const event of events(source, signal)) {
         if (!(tally.event(event) && this.asked.addsUsage)) held.push(event);
+        if (tally.hasBegun) this.warming.begin();
         if (tally.over) this.#settle(); // At once, as the step may end before the connection does.
         if (tally.over && this.#isCut) break;
         if (tally.over || !(this.#guardsCut && tally.isEnding)) yield* held.splice(0);
@@ -167,6 +188,7 @@ class ModelCall {
   #settle(bill?: Bill): void {
     if (!this.#isOpen) return;
     this.#isOpen = false;
+    this.warming.end();
     bill ??= this.#tally.bill;
     if (bill.usage?.inputTokens) this.asked.prompt.counted(bill.usage);
     this.account.settle(this.grant.id, bill);

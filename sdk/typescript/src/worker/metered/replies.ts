@@ -46,6 +46,11 @@ export class Tally {
     return this.over || this.#reasons.size >= this.asked.choices;
   }
 
+  /** The model is writing, so it has read all of its input. */
+  get hasBegun(): boolean {
+    return this.#begun && !this.#failed;
+  }
+
   get bill(): Bill {
     const usage = this.over ? this.#usage() : undefined;
     if (this.#free && !(usage && usage.outputTokens > 1)) return FREE; // Claude's first event says 1.

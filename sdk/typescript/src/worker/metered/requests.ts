@@ -4,6 +4,7 @@ import { create } from "@bufbuild/protobuf";
 import { type Grant, type Reserve, ReserveSchema } from "../../gen/runtree/v1/action_pb.js";
 import { RequestPartSchema } from "../../gen/runtree/v1/adapter_pb.js";
 import { Prompt, text, Unbounded } from "./bounds.js";
+import { type Path, Prefixes } from "./prefixes.js";
 import { partsOf } from "./records.js";
 import { at, type Fields, fields, isObject, matches, RULES } from "./rules.js";
 
@@ -33,6 +34,7 @@ export async function read(request: Request, counts: Map<string, number>): Promi
 export class ModelRequest {
   readonly reserve: Reserve;
   readonly prompt: Prompt;
+  readonly prefixes: Prefixes;
   readonly choices: number;
   readonly streams: boolean;
   /** The stream gets an event that the caller did not ask for. */
@@ -45,13 +47,13 @@ export class ModelRequest {
 
   constructor(
     readonly endpoint: (typeof RULES.endpoints)[number],
-    { url: address, headers }: Request,
+    request: Request,
     private readonly content: Buffer<ArrayBuffer>,
     counts: Map<string, number>,
   ) {
     const body: unknown = JSON.parse(content.toString());
     if (!isObject(body)) throw new TypeError("a body is an object");
-    const { origin, pathname } = new URL(address);
+    const [{ headers }, { origin, pathname }] = [request, new URL(request.url)];
     const url = origin + pathname;
     const model = text(body.model || (new RegExp(RULES.model_in_path).exec(url)?.[1] ?? UNNAMED));
     this.#body = body;
@@ -72,6 +74,7 @@ export class ModelRequest {
     const counted = [...endpoint.caps, endpoint.choices];
     const input = Object.entries(body).filter(([name]) => !counted.includes(name));
     this.prompt = new Prompt(url, model, Object.fromEntries(input), counts);
+    this.prefixes = new Prefixes(request, content, body, endpoint.name, model, this.#isSigned);
     const least = whole(this.choices * (this.#thinking.length ? THINKING.least + 1 : 1));
     this.reserve = create(ReserveSchema, {
       ...{ api: endpoint.api, model, url, doubts: [...this.prompt.doubts.values()] },
@@ -102,7 +105,7 @@ export class ModelRequest {
   }
 
   /** The body to send. It has the very same bytes if nothing has to change. */
-  under(grant: Grant): Buffer<ArrayBuffer> {
+  under(grant: Grant, toMark: Path): Buffer<ArrayBuffer> {
     const changes = this.isLoweredBy(grant) ? this.#lowered(this.capUnder(grant) / this.choices) : [];
     if (this.addsUsage) changes.push(["stream_options.include_usage", true]);
     const prices = { prompt: grant.maxInputPrice, completion: grant.maxOutputPrice };
@@ -111,8 +114,9 @@ export class ModelRequest {
       const own = at(this.#body, path);
       if (most && !(typeof own === "number" && own <= most)) changes.push([path, most]);
     }
-    if (this.#isSigned || !changes.length) return this.content;
-    return Buffer.from(JSON.stringify(changes.reduce(changed, this.#body)));
+    if (this.#isSigned || !(changes.length || toMark.length)) return this.content;
+    const body = toMark.length ? fields(this.prefixes.marked(this.#body, toMark)) : this.#body;
+    return Buffer.from(JSON.stringify(changes.reduce(changed, body)));
   }
 
   /** Gives the body with only these fields. */
