@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     budget: Budget
     labels: Mapping[str, str]
     conversation: str
+    instructions: str
     idempotency_key: str
 
 

@@ -126,12 +126,16 @@ def arguments_of(action: Action) -> list[Named]:
             keys = [child.idempotency_key for child in action.spawn.children]
             options = [(s.agent, s.model, s.conversation, *s.tools) for s in specs]
             files = [[(each.file_id, each.name, each.media_type) for each in spec.files] for spec in specs]
+            instructions = [spec.instructions for spec in specs]
             return [
                 ("prompt", repr([spec.prompt for spec in specs])),
                 ("params", repr([canonical(spec.params_payload) for spec in specs])),
                 ("options", repr((schemas, keys, options))),
                 *([("files", repr(files))] if any(files) else []),  # Older records have no such part.
+                *([("instructions", repr(instructions))] if any(instructions) else []),
             ]
+        case "cancel_children":
+            return [("children", repr(tuple(action.cancel_children.child_run_ids)))]
         case "poll":
             return [("children", repr((*action.poll.child_run_ids, action.poll.return_when)))]
         case "send":

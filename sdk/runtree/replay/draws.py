@@ -15,6 +15,8 @@ from runtree.replay.open_passages import Passage, innermost
 from runtree.runs import call_key
 from runtree.tasks.branches import current_branch
 from runtree.tasks.places import Place
+from runtree.values import check_text
+from runtree.values.secrets import refuse_secrets
 
 NOW, RANDOM = "ctx.now()", "ctx.uuid() or ctx.random()"
 
@@ -42,6 +44,12 @@ def random_bytes(journal: Journal) -> bytes:
         )
     place.drawn += 1
     return expand(place.seed, place.drawn)
+
+
+def pin(journal: Journal, name: str, text: str) -> str:
+    label = "the pin " + repr(check_text(name, "name")[:100])
+    refuse_secrets(journal.secrets, (label + check_text(text, "text")).encode(), "a pin")
+    return journal.draw(Call(label), text, inherits=False)
 
 
 def expand(seed: str, count: int) -> bytes:

@@ -195,6 +195,12 @@ class Context(Transparent):
         started = iter(results)
         return [next(started) if child.run_id else never_started(child.error) for child in children]
 
+    async def cancel(self, children: Sequence[Child[Any]]) -> None:
+        """Cancels those of these children that have not ended, and waits until they have cleaned up."""
+        passages.refuse_inside("ctx.cancel")
+        if run_ids := [child.run_id for child in children if child.run_id]:
+            await self._call("a cancel", Action(cancel_children=poll_request(run_ids, None, "all")))
+
     @overload
     async def step(
         self, name: str, function: Step[..., Awaitable[Out]], /, *args: Any, **kwargs: Any
@@ -254,6 +260,11 @@ class Context(Transparent):
             if self._patches[name]:  # A draw is on record before any later call, which a step may not be.
                 journal.draw(Call(label, old_digest=partial(old_digests.of_action, (), Action())), "true")
         return self._patches[name]
+
+    def pin(self, name: str, text: str) -> str:
+        """The text that this run first pinned here, also after a deploy. A retry or a fork pins its own."""
+        self._refuse_inside_step()
+        return self._relay.from_loop(partial(draws.pin, name=name, text=text))
 
     async def sleep(self, seconds: float) -> None:
         """Sleeps until a recorded time, so a restart does not start the sleep again."""

@@ -50,6 +50,7 @@ class Action(_message.Message):
     REFUSAL_FIELD_NUMBER: _builtins.int
     SPAWN_FIELD_NUMBER: _builtins.int
     POLL_FIELD_NUMBER: _builtins.int
+    CANCEL_CHILDREN_FIELD_NUMBER: _builtins.int
     SLEEP_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
@@ -114,6 +115,10 @@ class Action(_message.Message):
     @_builtins.property
     def poll(self) -> _run_service_pb2.PollChildrenRequest:
         """A call: collect children. Its run_id is not used."""
+
+    @_builtins.property
+    def cancel_children(self) -> _run_service_pb2.PollChildrenRequest:
+        """A call: cancel the children that it names, and then collect them."""
 
     @_builtins.property
     def sleep(self) -> _duration_pb2.Duration:
@@ -213,6 +218,7 @@ class Action(_message.Message):
         refusal: _run_pb2.Error | None = ...,
         spawn: _run_service_pb2.SpawnChildrenRequest | None = ...,
         poll: _run_service_pb2.PollChildrenRequest | None = ...,
+        cancel_children: _run_service_pb2.PollChildrenRequest | None = ...,
         sleep: _duration_pb2.Duration | None = ...,
         step: _event_pb2.StepFinished | None = ...,
         text: _builtins.str = ...,
@@ -239,11 +245,11 @@ class Action(_message.Message):
         label: _label_pb2.Labelled | None = ...,
         remember: _adapter_pb2.Remembered | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "cancel", b"cancel", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "finish", b"finish", "held_up", b"held_up", "kind", b"kind", "label", b"label", "matched", b"matched", "mismatch", b"mismatch", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "remember", b"remember", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "cancel", b"cancel", "cancel_children", b"cancel_children", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "finish", b"finish", "held_up", b"held_up", "kind", b"kind", "label", b"label", "matched", b"matched", "mismatch", b"mismatch", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "remember", b"remember", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "call", b"call", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancel", b"cancel", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "during", b"during", "finish", b"finish", "held_up", b"held_up", "kind", b"kind", "label", b"label", "matched", b"matched", "mismatch", b"mismatch", "original_key", b"original_key", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "remember", b"remember", "report", b"report", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "call", b"call", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancel", b"cancel", "cancel_children", b"cancel_children", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "during", b"during", "finish", b"finish", "held_up", b"held_up", "kind", b"kind", "label", b"label", "matched", b"matched", "mismatch", b"mismatch", "original_key", b"original_key", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "remember", b"remember", "report", b"report", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawn", "poll", "sleep", "step", "text", "usage", "state", "state_payload", "finish", "request", "cancel", "attempt", "cleanup_attempt", "send", "receive", "ask", "retry", "park", "mismatch", "draw", "held_up", "matched", "reserve", "settle", "continue_as_new", "label", "remember"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawn", "poll", "cancel_children", "sleep", "step", "text", "usage", "state", "state_payload", "finish", "request", "cancel", "attempt", "cleanup_attempt", "send", "receive", "ask", "retry", "park", "mismatch", "draw", "held_up", "matched", "reserve", "settle", "continue_as_new", "label", "remember"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -167,6 +167,7 @@ class RunSpec(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     CONVERSATION_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    INSTRUCTIONS_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """The agent's name, as ListAgents gives it."""
     prompt: _builtins.str
@@ -180,6 +181,10 @@ class RunSpec(_message.Message):
     conversation: _builtins.str
     """Makes the run the next turn of this conversation. The name belongs to the user or, on a spawn,
     to the parent in all its turns.
+    """
+    instructions: _builtins.str
+    """On a spawn: makes the child a model agent of the parent's own, which needs no file. It is like
+    "general", with these instructions. Its name must be that of the parent's agent, a dot, and more.
     """
     @_builtins.property
     def prompt_blob(self) -> _payload_pb2.Blob:
@@ -234,10 +239,11 @@ class RunSpec(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         conversation: _builtins.str = ...,
         files: _abc.Iterable[_file_pb2.File] | None = ...,
+        instructions: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "budget", b"budget", "max_wall_seconds", b"max_wall_seconds", "output_schema", b"output_schema", "output_schema_payload", b"output_schema_payload", "params", b"params", "params_payload", b"params_payload", "prompt_blob", b"prompt_blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "agent", b"agent", "budget", b"budget", "conversation", b"conversation", "files", b"files", "labels", b"labels", "max_wall_seconds", b"max_wall_seconds", "model", b"model", "output_schema", b"output_schema", "output_schema_payload", b"output_schema_payload", "params", b"params", "params_payload", b"params_payload", "prompt", b"prompt", "prompt_blob", b"prompt_blob", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "agent", b"agent", "budget", b"budget", "conversation", b"conversation", "files", b"files", "instructions", b"instructions", "labels", b"labels", "max_wall_seconds", b"max_wall_seconds", "model", b"model", "output_schema", b"output_schema", "output_schema_payload", b"output_schema_payload", "params", b"params", "params_payload", b"params_payload", "prompt", b"prompt", "prompt_blob", b"prompt_blob", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_wall_seconds: _TypeAlias = _typing.Literal["max_wall_seconds"]  # noqa: Y015
     _WhichOneofArgType__max_wall_seconds: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds"]  # noqa: Y015

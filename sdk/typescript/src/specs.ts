@@ -26,6 +26,7 @@ export interface Options {
   budget?: Budget;
   labels?: Record<string, string>;
   conversation?: string;
+  instructions?: string;
   idempotencyKey?: string;
 }
 
@@ -44,12 +45,12 @@ export const MODES = {
 export const WHENS = { all: ReturnWhen.ALL, any: ReturnWhen.ANY };
 
 export function toRunSpec(spec: Spec): MessageInitShape<typeof RunSpecSchema> {
-  const { agent, prompt, tools, model, maxWallSeconds, labels, conversation } = spec;
+  const { agent, prompt, tools, model, maxWallSeconds, labels, conversation, instructions } = spec;
   // The API would take it for no list.
   if (tools?.length === 0)
     throw refusal("INVALID_FIELD", "an empty list would allow every tool: name one, or leave it out", "tools");
   return {
-    ...{ agent, prompt, tools, model, maxWallSeconds, labels, conversation },
+    ...{ agent, prompt, tools, model, maxWallSeconds, labels, conversation, instructions },
     paramsPayload: objectPayload(spec.params, "spec.params"),
     files: toReferences(spec.files),
     outputSchemaPayload: objectPayload(spec.outputSchema, "spec.output_schema"),

@@ -22,7 +22,7 @@ from runtree_service.agents.model_book import ModelBook
 from runtree_service.agents.projects.skills import Skills
 from runtree_service.agents.tenants import read_tenants
 from runtree_service.agents.tools.tool import Tool
-from runtree_service.domain.rules.rules import ASK_TOOL, Profile, Rules
+from runtree_service.domain.rules.rules import ASK_TOOL, GENERAL_AGENT, Profile, Rules
 from runtree_service.engine.limits import unknown_limit
 from runtree_service.engine.owning.live import Listener
 from runtree_service.engine.running.execution import Execution, Runner
@@ -37,7 +37,7 @@ DECISIONS = Profile(
     name=DECIDER, runner=RUNNER_CODE, description=decider.description, input_schema=decider.input_schema
 )
 GENERAL = ModelAgent(
-    name="general",
+    name=GENERAL_AGENT,
     description="Does any self-contained task, with the tools that its spawn lists.",
     instructions="Do the task, and reply with a complete answer. Nobody can answer questions.",
 )
@@ -71,6 +71,8 @@ class ModelRuntime:
 
     async def run(self, agent: ModelAgent, execution: Execution) -> None:
         await self.load()
+        if instructions := execution.run.terms.spec.instructions:
+            agent = agent.model_copy(update={"instructions": instructions})
         await self._runtime.run(agent, execution)
 
     async def decide(self, execution: Execution) -> None:
@@ -116,6 +118,8 @@ def build_catalog(folder: Folder, tools: Mapping[str, Tool], settings: Settings)
     rules = Rules(settings, profiles, models, frozenset({*tools, ASK_TOOL}), settings.spawn_policy.to_proto())
     rules.tenants = read_tenants(settings, profiles, [*tools, ASK_TOOL])
     rules.shared_limits = {name: table.per or "" for name, table in settings.limits.items()}
+    if mistakes := [mistake for team in folder.teams for mistake in team.mistakes(rules)]:
+        raise SetupError("\n".join(mistakes))
     return Catalog(rules, runners, warnings, runtime, folder.skills)
 
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runtree.agents.definitions import CodeAgent, FunctionTool
 from runtree.agents.lifespans import Lifespan, open_deps, require_one
@@ -19,11 +19,15 @@ from runtree_service.agents.projects.homes import Home
 from runtree_service.agents.projects.layout import Layout
 from runtree_service.agents.projects.skills import Skills, read_skill
 
+if TYPE_CHECKING:
+    from runtree_service.agents.team_files import TeamFile
+
 
 @dataclass
 class Folder:
     agents: list[tuple[str, CodeAgent | ModelAgent]] = field(default_factory=list)  # Each with its file.
     tools: list[tuple[str, FunctionTool]] = field(default_factory=list)
+    teams: list["TeamFile"] = field(default_factory=list)  # Each is among the agents too.
     skills: Skills = field(default_factory=Skills)
     homes: list[Home] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -70,6 +74,11 @@ def read_folder(root: Path | None) -> Folder:
         try:
             if kind == "module" and importer:
                 _collect(_import(importer, path, root), str(path), folder)
+            elif kind == "team":
+                from runtree_service.agents.team_files import TeamFile  # Slow to import.
+
+                folder.teams.append(team := TeamFile(path))
+                folder.add(team.agent, str(path))
             elif kind in ("skill", "command"):
                 folder.skills.add(
                     read_skill(path, kind, home, folder.warnings.append), folder.warnings.append

@@ -21,6 +21,7 @@ from runtree_service.cli import (
     schedules,
     secrets,
     talk,
+    teams,
     transcript,
     usage,
 )
@@ -40,6 +41,7 @@ app.add_typer(deleting.app)
 app.add_typer(diff.app)
 app.add_typer(evals.app)
 app.add_typer(mcp.app)
+app.add_typer(teams.app)
 app.add_typer(file_commands.app, name="file")
 app.add_typer(schedules.app, name="schedule")
 app.add_typer(secrets.app, name="secret")

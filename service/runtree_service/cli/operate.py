@@ -127,8 +127,9 @@ async def worker(
     from runtree_service.agents.folder import read_folder
 
     folder = read_folder(agents)
-    found = [(source, agent) for source, agent in folder.agents if isinstance(agent, CodeAgent)]
-    left_out = [(source, f"agent {a.name!r}") for source, a in folder.agents if not isinstance(a, CodeAgent)]
+    teams = {str(team.path) for team in folder.teams}
+    found = [(at, agent) for at, agent in folder.agents if isinstance(agent, CodeAgent) and at not in teams]
+    left_out = [(source, f"agent {a.name!r}") for source, a in folder.agents if (source, a) not in found]
     left_out += [(source, f"tool {tool.function.__name__!r}") for source, tool in folder.tools]
     for source, what in left_out:
         warn(f"{source}: a worker does not serve the {what}: give the file to `runtree serve`")
@@ -141,7 +142,7 @@ async def worker(
     start_logging("info")
     async with folder.alive() as alive:
         serving = Worker(
-            [agent for _, agent in alive.agents if isinstance(agent, CodeAgent)],
+            [agent for at, agent in alive.agents if isinstance(agent, CodeAgent) and at not in teams],
             server.split(","),
             capacity,
             bearer(token),

@@ -18,7 +18,7 @@ from runtree_service.cli.replayer import Case, Origin
 from runtree_service.cli.trees import events_so_far
 from runtree_service.domain import views
 from runtree_service.domain.fold import fold
-from runtree_service.domain.rules.rules import Profile
+from runtree_service.domain.rules.rules import Profile, carrier_of
 from runtree_service.domain.tree.run import Run
 from runtree_service.engine.running.delivery import outcomes_after
 
@@ -46,7 +46,7 @@ async def check_live_runs(
                 for run in tree.runs.values():
                     if run.done or run.continuing or run.terms.runner not in runners:
                         continue
-                    name = names[run.id] = run.terms.spec.agent
+                    name, names[run.id] = carrier_of(run.terms.spec), run.terms.spec.agent
                     needed = RUNNER_MODEL if run.terms.runner == RUNNER_MODEL else RUNNER_CODE
                     if name not in agents or agents[name].runner != needed:
                         flaws[run.id] = f"its agent is gone from {folder}"

@@ -171,6 +171,12 @@ export class Context {
     return (children?.map(find) ?? results) as ChildResult<Out>[];
   }
 
+  /** Cancels those of these children that have not ended, and waits until they have cleaned up. */
+  async cancel(children: readonly Child[]): Promise<void> {
+    const childRunIds = children.map((child) => checkText(child.runId, "runId")).filter(Boolean);
+    if (childRunIds.length) await this.#call("a cancel", { case: "cancelChildren", value: { childRunIds } });
+  }
+
   /** Sleeps until a recorded time, so a restart does not start the sleep again. */
   async sleep(options: CallOptions & { seconds: number }): Promise<void> {
     checkNames(options, "seconds signal");
@@ -273,6 +279,14 @@ export class Context {
     if (!this.#patches.has(name))
       this.#patches.set(name, journal.isPatched(label, new StepCall(journal, label, () => true, { readOnly: true })));
     return this.#patches.get(name)!;
+  }
+
+  /** The text that this run first pinned here, also after a deploy. A retry or a fork pins its own. */
+  pin(name: string, text: string): string {
+    this.#refuseInsideStep();
+    const label = `the pin '${shortName(name, "name")}'`;
+    this.#journal.secrets.refuseIn(label + checkText(text, "text"), "a pin");
+    return this.#journal.pin(label, text);
   }
 
   /** Streams text to watchers. It is the run's partial answer if the run is stopped. */

@@ -20,7 +20,7 @@ PARTS = ("agents", "skills", "commands")
 MARKS = (*(f".claude/{part}" for part in PARTS), ".mcp.json", ".claude-plugin")
 USES_RUNTREE = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*(?:from|import)[ \t]+runtree\b", re.MULTILINE)
 
-Kind = Literal["agent", "module", "skill", "command"]
+Kind = Literal["agent", "team", "module", "skill", "command"]
 
 
 class Entry(NamedTuple):
@@ -106,6 +106,8 @@ class Layout:
                 self._add_home(path)
             elif _is_markdown(path):
                 self.entries.append(Entry(path, "agent", home))
+            elif team_name(path):
+                self.entries.append(Entry(path, "team", home))
             elif path.suffix == ".py" and not path.name.startswith(SKIPPED_MODULES):
                 if imports:
                     self.entries.append(Entry(path, "module", home))
@@ -166,6 +168,12 @@ def _skill_file(path: Path) -> Path | None:
     return next(filter(Path.is_file, named), None)
 
 
+def team_name(path: Path) -> str:
+    """Empty for any other file."""
+    found = re.fullmatch(r"(.+)\.team\.ya?ml", path.name, re.IGNORECASE)
+    return found[1] if found else ""
+
+
 def _is_markdown(path: Path) -> bool:
     is_other = path.stem.lower() == "readme" or path.name == "CLAUDE.md"
     return path.suffix.lower() == ".md" and not is_other
@@ -187,7 +195,7 @@ def _has_own_agents(root: Path, is_plugin: bool, only_top: bool) -> bool:
     with suppress(PermissionError):  # A folder of agents has no such part, but a repository may.
         for path in sorted(root.iterdir()) if only_top else _files(root, SKIPPED_FOLDERS, set()):
             is_candidate = path.relative_to(root).parts[0] not in passed_over
-            if _uses_runtree(path) or (is_candidate and _is_agent(path)):
+            if _uses_runtree(path) or (is_candidate and (_is_agent(path) or team_name(path))):
                 return True
     return False
 

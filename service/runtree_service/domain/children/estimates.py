@@ -7,7 +7,7 @@ from typing import NamedTuple
 from runtree.v1.event_pb2 import RUNNER_MODEL, Spawned
 from runtree.v1.run_pb2 import Estimate
 from runtree_service.domain.budgets import usage
-from runtree_service.domain.rules.rules import Rules
+from runtree_service.domain.rules.rules import Rules, carrier_of
 from runtree_service.domain.tree.run import Run
 
 _INT64_MAX = 2**63 - 1
@@ -69,7 +69,7 @@ def _upper_bound(child: Spawned, rules: Rules) -> Spend:
     spec = child.spec
     tokens, cost = spec.budget.max_tokens or math.inf, spec.budget.max_cost_micros or math.inf
     if child.runner == RUNNER_MODEL and not child.spawnable:
-        model, calls = rules.models.facts(spec.model), rules.agents[spec.agent].max_model_calls
+        model, calls = rules.models.facts(spec.model), rules.agents[carrier_of(spec)].max_model_calls
         tokens = min(tokens, calls * (model.context_window + model.max_output_tokens))
         if model.cost:
             written = min(int(tokens), calls * model.max_output_tokens)

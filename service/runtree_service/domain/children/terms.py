@@ -10,7 +10,7 @@ from runtree.values import to_payload
 from runtree_service import schemas
 from runtree_service.domain.children.limits import key_of
 from runtree_service.domain.rules import checks
-from runtree_service.domain.rules.rules import CLEANUP_SECONDS, DECIDE_TOOL, SPAWN_TOOLS, Profile, Rules
+from runtree_service.domain.rules.rules import CLEANUP_SECONDS, DECIDE_TOOL, GENERAL_AGENT, SPAWN_TOOLS, Profile, Rules
 from runtree_service.domain.tree import labels
 from runtree_service.domain.tree.run import Run
 
@@ -72,7 +72,7 @@ def cleanup_seconds(run: Run) -> float:
 
 def _freeze(terms: ev.Spawned, parent: Run | None, rules: Rules) -> ev.Spawned:
     spec, agents = terms.spec, rules.agents_of(terms.tenant)
-    agent = agents.get(spec.agent)
+    agent = _own_agent(spec, parent, rules) if spec.instructions else agents.get(spec.agent)
     if agent is None:
         if not spec.agent:
             raise refusal("INVALID_FIELD", f"is required: use {_listing(agents)}", "spec.agent")
@@ -104,6 +104,22 @@ def _freeze(terms: ev.Spawned, parent: Run | None, rules: Rules) -> ev.Spawned:
     if spec.conversation:
         checks.name(spec.conversation, "spec.conversation")
     return terms
+
+
+def _own_agent(spec: RunSpec, parent: Run | None, rules: Rules) -> Profile:
+    """Its name begins with its parent's, so it cannot pass for another agent."""
+    if parent is None or not spec.agent.startswith(f"{parent.terms.spec.agent}."):
+        message = "only a child named PARENT.NAME, after its parent's agent, can be given instructions"
+        raise refusal("INVALID_FIELD", message, "spec.instructions")
+    checks.name(spec.agent, "spec.agent")
+    checks.size(len(spec.instructions.encode()), rules.limits.max_text_bytes, "spec.instructions")
+    name = GENERAL_AGENT
+    if spec.agent in rules.agents:  # As a test's fake does, it takes the place of the instructions.
+        name, spec.instructions = spec.agent, ""
+    # The server's own code is the operator's. Whatever else drives a run may be the tenant's.
+    if parent.terms.runner != ev.RUNNER_CODE and not rules.allows(parent.terms.tenant, name):
+        raise refusal("FORBIDDEN", f"that needs the agent {name!r}, which this tenant may not run")
+    return rules.agents[name]
 
 
 def _check_policy(spec: RunSpec, policy: SpawnPolicy) -> None:

@@ -152,6 +152,11 @@ def _call(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> 
                 spawning.spawn(tree, run, action.spawn, rules, past, call, whole=True)
             case "poll":
                 polling.poll(tree, run, action.poll, rules, call)
+            case "cancel_children":
+                # From the last, so that none is let in only to be cancelled.
+                for run_id in reversed(polling.polled_ids(tree, run, action.cancel_children, rules)):
+                    lifecycle.cancel(tree, tree.runs[run_id])
+                polling.poll(tree, run, action.cancel_children, rules, call)
             case "sleep":
                 calls.sleep(tree, run, action.sleep, rules, call)
             case "send":

@@ -89,6 +89,7 @@ class Matcher:
     def _keys(self, spec: RunSpec) -> list[Task]:
         """The same model is preferred, but not needed: changing it may have been the repair."""
         task = RunSpec(agent=spec.agent, conversation=spec.conversation, files=spec.files)
+        task.instructions = spec.instructions
         task.output_schema_payload.json = canonical(spec.output_schema_payload) or "{}"
         data = task.SerializeToString(deterministic=True)
         for tree_id in self._tree_ids:

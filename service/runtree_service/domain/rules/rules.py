@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from runtree.runs import MAX_VALUE_BYTES
 from runtree.v1.action_pb2 import Reserve, Settle
 from runtree.v1.event_pb2 import Runner
-from runtree.v1.run_pb2 import Budget, SpawnPolicy
+from runtree.v1.run_pb2 import Budget, RunSpec, SpawnPolicy
 from runtree_service.domain.rules.tenants import UNLIMITED, Tenant
 
 KIB, MIB = 1024, 1024 * 1024
@@ -18,6 +18,12 @@ CLEANUP_SECONDS = 30
 SPAWN_TOOLS = ("spawn_agents", "poll_agents", "cancel_agents")
 ASK_TOOL, MESSAGE_TOOL = "ask_user", "message_agent"
 DECIDE_TOOL = "decide"
+GENERAL_AGENT = "general"
+
+
+def carrier_of(spec: RunSpec) -> str:
+    """The agent that a replica must have, to carry out a run."""
+    return GENERAL_AGENT if spec.instructions else spec.agent
 
 
 class Limits(BaseModel):

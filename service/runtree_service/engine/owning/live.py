@@ -3,15 +3,16 @@
 import asyncio
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
 from runtree.admission.in_flight import InFlight
 from runtree.errors import RuntreeError
-from runtree.v1.event_pb2 import RUNNER_CODE, RUNNER_JOB, RUNNER_MODEL, RunEvent
+from runtree.v1.event_pb2 import RUNNER_CODE, RUNNER_JOB, RUNNER_MODEL, RunEvent, Spawned
 from runtree.v1.store_pb2 import CommandReply
 from runtree_service.clock import Clock, Timer
 from runtree_service.domain.forks.originals import as_stored
+from runtree_service.domain.rules.rules import carrier_of
 from runtree_service.domain.tree.tree import Tree
 from runtree_service.engine.owning.timers import Alarm, TextPace
 from runtree_service.engine.owning.unstored import Storing
@@ -75,7 +76,7 @@ class LiveTree:
         self.in_flight = InFlight()  # Its steps, tool calls and model calls in this process.
         self.lost = False  # What is in memory may now differ from the log.
         self.failure: BaseException | None = None  # Why the store did not take its last append.
-        self.needs = {run.terms.spec.agent for run in tree.runs.values() if run.terms.runner in IN_PROCESS}
+        self.needs = _agents_for(run.terms for run in tree.runs.values())
         self.answering: set[str] = set()  # Inbox commands whose replies are not yet committed.
         self._writer = writer
         self._values = values
@@ -246,7 +247,7 @@ class LiveTree:
         self._taken, self._companions = (events, replies), []
         changes = Changes(owned=[tree.id] if self.durable else [], replies=replies)
         spawned = (event.spawned for event in events if event.HasField("spawned"))
-        more = {terms.spec.agent for terms in spawned if terms.runner in IN_PROCESS} - self.needs
+        more = _agents_for(spawned) - self.needs
         self.needs |= more
         if not (tree.live or tree.pending):
             changes.ended.append(tree.id)
@@ -278,3 +279,7 @@ class LiveTree:
     def lost_its_claim(self) -> bool:
         """Another tree got the key or slot that this one was to be committed with."""
         return isinstance(self.failure, Refused) and self.tree.id not in self.failure.streams
+
+
+def _agents_for(runs: Iterable[Spawned]) -> set[str]:
+    return {carrier_of(terms.spec) for terms in runs if terms.runner in IN_PROCESS}

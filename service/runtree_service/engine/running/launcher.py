@@ -11,7 +11,7 @@ from runtree_service.domain.budgets import reservations
 from runtree_service.domain.lifecycle import wall
 from runtree_service.domain.lifecycle.wall import Times
 from runtree_service.domain.questions import questions
-from runtree_service.domain.rules.rules import Rules
+from runtree_service.domain.rules.rules import Rules, carrier_of
 from runtree_service.domain.tree.run import Run
 from runtree_service.engine.daily_caps import DailyCaps
 from runtree_service.engine.garbage import GarbageCollector
@@ -105,7 +105,7 @@ class Launcher(Listener):
             return
         if not run.needs_host or run in self._executions or run.terms.runner not in IN_PROCESS:
             return
-        name = run.terms.spec.agent
+        name = carrier_of(run.terms.spec)
         agent = self._rules.agents.get(name)
         if run.terms.runner == RUNNER_JOB or (agent and agent.runner == run.terms.runner):
             if run[Times].held_up:

@@ -79,8 +79,11 @@ export class Digester {
         const params = children.map(({ spec }) => fromPayload(spec!.paramsPayload));
         const files = children.map(({ spec }) => spec!.files.map((f) => [f.fileId, f.name, f.mediaType]));
         const given = files.some(({ length }) => length) && { files }; // Older records have no such part.
-        return this.#of({ prompt: children.map(({ spec }) => spec!.prompt), params, options, ...given });
+        const instructions = children.map(({ spec }) => spec!.instructions);
+        const prompt = children.map(({ spec }) => spec!.prompt);
+        return this.#of({ prompt, params, options, ...given, ...(instructions.some(Boolean) && { instructions }) });
       }
+      case "cancelChildren":
       case "poll":
         return this.#of({ children: [kind.value.childRunIds, kind.value.returnWhen] });
       case "send": {

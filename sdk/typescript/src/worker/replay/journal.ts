@@ -73,6 +73,11 @@ export class Journal extends DiscreetExchange {
     return true;
   }
 
+  /** Like a draw, but a fork records its own. */
+  pin(label: string, text: string): string {
+    return this.#draw(new Call(label, NO_ARGUMENTS), NOWHERE, text, "", false);
+  }
+
   /** Ends a rehearsal's run here, even if a framework catches the error that this gives. */
   diverge(why: string): RuntreeError {
     const error = refusal("DIVERGED", why);
@@ -95,13 +100,13 @@ export class Journal extends DiscreetExchange {
     return (before.time = this.#draw(call, place, time, after(before.formerLandmark)));
   }
 
-  #draw(call: Call, place: Place, fresh: string, formerDigest = ""): string {
+  #draw(call: Call, place: Place, fresh: string, formerDigest = "", inherits = true): string {
     const record = this.lookUp(call, place);
     const twin = call.twin ?? this.matcher.movedDraw(call, formerDigest);
     this.stir();
     if (record) return record.drawn;
     if (this.replaying) this.drawnAnew.set(call.label, call);
-    const value = twin?.drawn ?? fresh;
+    const value = twin && inherits ? twin.drawn : fresh;
     call.number = this.history.newNumber(call);
     this.report({ ...action({ case: "draw", value: { value } }), ...call.identity });
     return value;

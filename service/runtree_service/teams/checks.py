@@ -1,0 +1,130 @@
+"""Finds the mistakes in a team without running it."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from runtree_service.spelling import meant
+from runtree_service.teams.definition import Ask, Each, End, Parallel, Team, Work, team_schema
+from runtree_service.teams.expressions import BadExpression, braced, compiled
+from runtree_service.teams.graph import graph_of
+from runtree_service.teams.yaml_lines import Place
+
+Mistakes = Iterator[tuple[Place, str]]
+
+GIVEN = ("input", "params", "files")
+RESERVED = {*GIVEN, "visits", "error", "item", "loop", "self", "true", "false", "none", "True", "False", "None"}
+RESERVED |= {"and", "or", "not", "in", "is", "if", "else"}
+
+
+def in_shape(error: ValidationError) -> Mistakes:
+    schema = team_schema()
+    keys = {key for part in (schema, *schema["$defs"].values()) for key in part.get("properties", ())}
+    for each in error.errors():
+        place = tuple(part for part in each["loc"] if not re.fullmatch(r"<\w+>", str(part)))
+        if each["type"] == "extra_forbidden":
+            key = str(place[-1])
+            yield place, "does not belong here" if key in keys else unknown("key", key, keys, lists=False)
+        elif each["type"] == "model_type":
+            yield place, "must have keys and values"
+        elif place[2:3] == ("wait",):
+            yield place[:3], "must be all, any or a number from 1"
+        else:
+            yield place, "is required" if each["type"] == "missing" else each["msg"]
+
+
+def unknown(kind: str, name: str, known: Collection[str], lists: bool = True) -> str:
+    if intended := meant(name, known):
+        return f"there is no {kind} {name!r}: did you mean `{intended}`?"
+    return f"there is no {kind} {name!r}" + f": use {', '.join(sorted(known)) or 'none':.400}" * lists
+
+
+def in_team(team: Team) -> Mistakes:
+    ways: dict[str, list[str]] = {name: [] for name in team.states}
+    for edge in graph_of(team)["edges"]:
+        ways[edge["from"]].append(edge["to"])
+    strays = [(place, unknown("state", to, ways)) for place, to in _targets(team) if to not in ways]
+    after = {name: _reached(ways, ways[name]) for name in ways}
+    live = _reached(ways, [team.start])
+    yield from strays or _in_graph(team, ways, after)
+    for name, own in team.agents.items():
+        yield from _in_templates(("agents", name, "instructions"), own.instructions, GIVEN, ())
+    for name, state in team.states.items():
+        if not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII) or name in RESERVED:
+            why = "has a meaning in expressions" if name in RESERVED else "must be letters, digits and _"
+            yield ("states", name), f"its name {why}"
+        # A graph that is broken says nothing of what comes before what.
+        earlier = [other for other in ways if strays or name in after[other] or name not in live]
+        for place, message in _in_state(name, state, [*GIVEN, "visits", "error", *earlier], ways):
+            yield ("states", name, *place), message
+
+
+def _targets(team: Team) -> Iterator[tuple[Place, str]]:
+    yield ("start",), team.start
+    for name, state in team.states.items():
+        if isinstance(state, Work):
+            yield from ((("states", name, "next", n, "to"), edge.to) for n, edge in enumerate(state.next))
+            if state.on_error is not None:
+                yield ("states", name, "on_error"), state.on_error
+
+
+def _reached(ways: Mapping[str, list[str]], starts: Iterable[str]) -> set[str]:
+    found, left = set[str](), list(starts)
+    while left:
+        if (name := left.pop()) in ways and name not in found:
+            found.add(name)
+            left += ways[name]
+    return found
+
+
+def _in_graph(team: Team, ways: Mapping[str, list[str]], after: Mapping[str, set[str]]) -> Mistakes:
+    ends = {name for name, state in team.states.items() if isinstance(state, End)}
+    unbounded = {name: ways[name] for name, state in team.states.items() if not getattr(state, "max_visits", 0)}
+    around = {name: _reached(unbounded, nexts) for name, nexts in unbounded.items()}
+    for name in ways:
+        cycle = [other for other in around if other in around.get(name, ()) and name in around[other]]
+        if name != team.start and name not in after[team.start]:
+            yield ("states", name), "nothing leads here from the start"
+        elif name not in ends and not after[name] & ends:
+            yield ("states", name), "no way leads from here to an end"
+        if cycle[:1] == [name]:
+            yield ("states", name), f"the cycle through {', '.join(cycle)} is endless: give it max_visits"
+
+
+def _in_state(name: str, state: Work | End, names: list[str], states: Collection[str]) -> Mistakes:
+    if isinstance(state, End):
+        yield from _in_templates(("end",), state.end, names, states)
+        return
+    if isinstance(state, Ask):
+        yield from _in_templates(("ask",), state.ask, names, states)
+    if isinstance(state, Each):
+        each = braced(state.each) if isinstance(state.each, str) else state.each
+        yield from _in_templates(("each",), each, names, states)
+    if isinstance(state, Parallel) and isinstance(state.wait, int) and state.wait > len(state.parallel):
+        yield ("wait",), f"there are only {len(state.parallel)} tasks to wait for"
+    for place, task in state.tasks().items():
+        if not task.model_fields_set & {"prompt", "params", "files"}:
+            yield place, "needs a prompt, params or files"
+        given = {"prompt": task.prompt, "params": task.params, "files": task.files and braced(task.files)}
+        yield from _in_templates(place, given, [*names, *["item"] * isinstance(state, Each)], states)
+    for n, edge in enumerate(state.next):
+        if edge.condition is not None:
+            yield from _in_templates(("next", n, "if"), braced(edge.condition), [*names, name], states)
+        elif n + 1 < len(state.next):
+            yield ("next", n + 1), "is never taken, since the one before it has no `if`"
+
+
+def _in_templates(place: Place, given: Any, names: Collection[str], states: Collection[str]) -> Mistakes:
+    if isinstance(given, dict | list):
+        for key, each in given.items() if isinstance(given, dict) else enumerate(given):
+            yield from _in_templates((*place, key), each, names, states)
+    elif isinstance(given, str):
+        try:
+            for name, line in compiled(given).names.items():
+                if name not in names:
+                    late = f"the state {name!r} never comes before this"
+                    yield (*place, line), late if name in states else unknown("name", name, names)
+        except BadExpression as error:
+            yield (*place, error.line), str(error)

@@ -1,0 +1,126 @@
+"""Conditions and templates. Only the file's own text is ever compiled: values stay values."""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateSyntaxError, meta, nodes
+from jinja2.visitor import NodeTransformer
+
+from runtree_service.teams.sandbox import Sandbox, as_text, steps_taken
+
+SANDBOX = Sandbox()
+ALLOWED = (
+    *(nodes.Template, nodes.Output, nodes.If, nodes.For, nodes.Literal, nodes.Name, nodes.Helper),
+    *(nodes.Getattr, nodes.Getitem, nodes.Slice, nodes.Filter, nodes.Test),
+    *(nodes.BinExpr, nodes.UnaryExpr, nodes.Compare, nodes.CondExpr, nodes.Concat),
+)
+
+
+class BadExpression(Exception):
+    def __init__(self, message: str, line: int = 1) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+class Compiled(NamedTuple):
+    evaluate: Callable[[Mapping[str, Any]], Any]
+    names: Mapping[str, int]  # Those that it reads, each with its line.
+
+
+def braced(expression: str) -> str:
+    """An expression may be written with its braces or without."""
+    expression = expression.strip()
+    return expression if expression.startswith("{{") else "{{ " + expression + " }}"
+
+
+@lru_cache(maxsize=4096)
+def compiled(source: str) -> Compiled:
+    """A template that is one `{{ }}` and nothing else gives that value as it is, and any other gives text."""
+    try:
+        tree = SANDBOX.parse(source)
+        match tree.body:
+            case [nodes.Output(nodes=[only])]:
+                tree.body, is_value = [nodes.Assign(nodes.Name("value", "store"), _Counting().visit(only))], True
+            case _:
+                tree, is_value = _Counting().visit(tree), False
+        tree.set_lineno(1).set_environment(SANDBOX)
+        template, read = SANDBOX.from_string(tree), meta.find_undeclared_variables(tree)
+    except TemplateSyntaxError as error:
+        raise BadExpression(str(error.message), error.lineno) from None
+    except (RecursionError, SyntaxError, MemoryError, ValueError):
+        raise BadExpression("is too long, or nested too deeply") from None
+    names = {node.name: node.lineno for node in tree.find_all(nodes.Name) if node.name in read}
+    if is_value:
+        return Compiled(lambda variables: vars(template.make_module(dict(variables)))["value"], names)
+    return Compiled(template.render, names)
+
+
+class _Counting(NodeTransformer):
+    """Refuses what the sandbox cannot count, and has each value weighed before it is used."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        _refuse_if_unknown(node)
+        if isinstance(node, nodes.CondExpr) and node.expr2 is None:
+            node.expr2 = nodes.Const("")
+        super().generic_visit(node)
+        if isinstance(node, nodes.Getattr | nodes.Getitem | nodes.Filter | nodes.Test):
+            assert isinstance(operand := node.node, nodes.Filter) and operand.node
+            if not isinstance(getattr(operand.node, "arg", None), nodes.Slice):
+                node.node = operand.node  # It may be large or undefined, and a filter weighs it if need be.
+        elif isinstance(node, nodes.Output | nodes.Concat):
+            node.nodes = [_through("string", part) for part in node.nodes]
+        elif isinstance(node, nodes.For):
+            node.iter = _through("list", node.iter)
+        is_read = isinstance(node, nodes.Expr) and getattr(node, "ctx", "load") == "load"
+        return _through("_weigh", node) if is_read and not isinstance(node, nodes.Slice) else node
+
+
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+def _refuse_if_unknown(node: nodes.Node) -> None:
+    if isinstance(node, nodes.Call):
+        raise BadExpression("nothing can be called: use a filter, as in `text | lower`", node.lineno)
+    spreads = getattr(node, "dyn_args", None) or getattr(node, "dyn_kwargs", None)
+    if not isinstance(node, ALLOWED) or isinstance(node, nodes.Pow) or spreads:
+        raise BadExpression("the only tags are `if` and `for`, and there is no `**`", node.lineno)
+    if isinstance(node, nodes.Filter | nodes.Test):
+        kind, known = ("test", SANDBOX.tests) if isinstance(node, nodes.Test) else ("filter", SANDBOX.filters)
+        if node.name not in known:
+            names = ", ".join(sorted(name for name in known if name.isalpha()))
+            raise BadExpression(f"there is no {kind} {node.name!r}: use {names}", node.lineno)
+
+
+class Evaluator:
+    """For one visit to a state, whose expressions share one allowance of steps."""
+
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        self._variables = variables
+        steps_taken.set(0)
+
+    def value(self, given: Any, **more: Any) -> Any:
+        """Fills in each text of the file's data."""
+        if isinstance(given, dict):
+            return {key: self.value(each, **more) for key, each in given.items()}
+        if isinstance(given, list):
+            return [self.value(each, **more) for each in given]
+        try:
+            return compiled(given).evaluate({**self._variables, **more}) if isinstance(given, str) else given
+        except Exception as error:  # A filter raises whatever comes.
+            raise BadExpression(f"{given!r:.100}: {error}") from None
+
+    def text(self, template: str, **more: Any) -> str:
+        return as_text(self.value(template, **more))
+
+    def items(self, given: str | list[Any], **more: Any) -> list[Any]:
+        if not isinstance(found := self.value(braced(given) if isinstance(given, str) else given, **more), list):
+            raise BadExpression(f"{given!r:.100} must give a list, not {found!r:.40}")
+        return found
+
+    def holds(self, condition: str) -> bool:
+        """Text is neither, or a model's "no" would count as true."""
+        if not isinstance(found := self.value(braced(condition)), bool):
+            raise BadExpression(f"{condition!r:.100} must give true or false, not {found!r:.40}")
+        return found

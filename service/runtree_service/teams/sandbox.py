@@ -1,0 +1,140 @@
+"""Jinja's sandbox, cut down to plain data and to operations whose work can be counted before it is done.
+
+Work is counted in steps and never by the clock, so replay stops an expression just where the first run did.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from jinja2 import StrictUndefined, Undefined, pass_context
+from jinja2.defaults import DEFAULT_FILTERS, DEFAULT_TESTS
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import SandboxedEnvironment
+
+from runtree import File
+
+MAX_STEPS, CHARS_PER_STEP = 1_000_000, 100
+ATTRIBUTES = {File: ("name", "media_type", "size"), LoopContext: ("index", "first", "last", "length")}
+
+steps_taken: ContextVar[int] = ContextVar("steps_taken")
+
+
+def spend(steps: int) -> None:
+    steps_taken.set(taken := steps_taken.get() + steps)
+    if taken > MAX_STEPS:
+        raise ValueError(f"it was stopped, as one state's expressions may take {MAX_STEPS:,} steps")
+
+
+def weigh(value: Any) -> Any:
+    """Pays for all that a value holds, and refuses it if any of that is missing."""
+    parts, steps, left = [value], 1, MAX_STEPS - steps_taken.get()
+    while parts and steps <= left:
+        part = parts.pop()
+        if isinstance(part, str):
+            steps += len(part) // CHARS_PER_STEP
+        elif isinstance(part, int):
+            steps += (part.bit_length() // 64) ** 2
+        elif isinstance(part, list | tuple | dict):
+            steps += len(part)
+            parts += (*part, *part.values()) if isinstance(part, dict) else part
+        elif not isinstance(part, float | File | None):
+            raise TypeError(f"{part} is not data")  # To print what is undefined raises its own error.
+    spend(steps)
+    return value
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else _to_json(value)
+
+
+def _to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, default=lambda file: file.name)
+
+
+def _join(items: list[Any], between: str = "") -> str:
+    spend(len(items) * len(between) // CHARS_PER_STEP)
+    return between.join(map(as_text, items))
+
+
+def _replace(text: str, old: str, new: str) -> str:
+    spend(text.count(old) * len(new) // CHARS_PER_STEP)
+    return text.replace(old, new)
+
+
+def _split(text: str, at: str) -> list[str]:
+    spend(text.count(at))
+    return text.split(at)
+
+
+OWN_FILTERS: dict[str, Callable[..., Any]] = {
+    "float": float,
+    "int": int,
+    "items": lambda mapping: [list(pair) for pair in dict.items(mapping)],
+    "join": _join,
+    "list": list,
+    "lower": str.lower,
+    "replace": _replace,
+    "round": lambda number, digits=None: round(float(number), digits),
+    "split": _split,
+    "string": as_text,
+    "sum": lambda numbers: sum(numbers),
+    "tojson": _to_json,
+    "trim": lambda text: str.strip(text),
+    "upper": str.upper,
+    "values": lambda mapping: list(dict.values(mapping)),
+}
+OF_LISTS = ["first", "join", "last", "list", "map", "max", "min", "reverse", "sort", "sum"]
+OF_LISTS += ["reject", "rejectattr", "select", "selectattr"]
+TESTS = ["defined", "undefined", "none", "string", "number", "mapping", "true", "false", "in"]
+TESTS += ["eq", "equalto", "ne", "lt", "le", "gt", "ge", "==", "!=", "<", "<=", ">", ">="]
+# These take no longer for a large value.
+AT_ONCE = ("default", "defined", "undefined", "length", "first", "last")
+
+
+def _counted(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @pass_context  # Which also keeps Jinja from working it out while it compiles.
+    def call(context: Context, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if name not in AT_ONCE:
+            weigh(value)
+        if name in OF_LISTS and not isinstance(value, list | tuple):
+            raise TypeError(f"a list is needed, not {_to_json(weigh(value)):.40}")
+        weigh([*args, *kwargs.values()])
+        result = context.call(function, value, *args, **kwargs)
+        return list(result) if isinstance(result, Iterator) else result
+
+    return call
+
+
+class Sandbox(SandboxedEnvironment):
+    intercepted_binops = frozenset("*%")
+
+    def __init__(self) -> None:
+        options: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
+        super().__init__(undefined=StrictUndefined, optimized=False, **options)
+        filters = {name: DEFAULT_FILTERS[name] for name in (*OF_LISTS, "abs", "default", "length")}
+        self.filters = {name: _counted(name, function) for name, function in (filters | OWN_FILTERS).items()}
+        self.filters["_weigh"] = pass_context(lambda _, value: weigh(value))
+        self.tests = {name: _counted(name, DEFAULT_TESTS[name]) for name in TESTS}
+        self.globals = {}
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        """Data alone: `order.items` is a key, and never a method."""
+        spend(1)
+        if isinstance(obj, Undefined):
+            return obj
+        if argument in ATTRIBUTES.get(type(obj), ()):
+            return getattr(obj, argument)
+        try:
+            return obj[argument]
+        except (LookupError, TypeError):
+            there = f"among {', '.join(map(str, obj)):.200}" if isinstance(obj, dict) and len(obj) < 50 else ""
+            return self.undefined(f"there is no {argument!r:.100} {there or f'in this {type(obj).__name__}'}")
+
+    getattr = getitem  # type: ignore[assignment]
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if not (isinstance(left, int | float) and isinstance(right, int | float)):
+            raise TypeError(f"{operator} takes only numbers")
+        return super().call_binop(context, operator, left, right)
