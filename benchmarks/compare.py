@@ -33,6 +33,7 @@ from benchmarks.simulation import simulation
 from benchmarks.sizes import shapes, stored
 from benchmarks.streaming import streaming
 from benchmarks.talk import talk
+from benchmarks.teams import teams
 from benchmarks.usage import usage
 from benchmarks.values import values
 from benchmarks.watchers import watchers
@@ -57,6 +58,7 @@ WORKLOADS = {
         listener,
         doors,
         simulation,
+        teams,
         dashboard,
         watchers,
         stored,

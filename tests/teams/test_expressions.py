@@ -28,12 +28,18 @@ def value(template, **more):
         ("", ""),
         ("plain\n", "plain\n"),
         ("{{ order.items[0] }}", {"name": "pot", "cents": 42}),
-        ("Got {{ order.items[1] }}, {{ order.note }}, {{ true }}", 'Got {"name": "cup", "cents": 9}, null, true'),
+        (
+            "Got {{ order.items[1] }}, {{ order.note }}, {{ true }}",
+            'Got {"name": "cup", "cents": 9}, null, true',
+        ),
         ("{{ 'é<' ~ [true] ~ 1 }}", "é<[true]1"),
         ("{{ order.items | map(attribute='cents') | sum * 2 % 100 }}", 2),
         ("{{ order.items | selectattr('cents', '>', 10) | map(attribute='name') | join(', ') }}", "pot"),
         ("{{ (order.items | sort(attribute='cents') | first).name | upper }}", "CUP"),
-        ("{% for i in order.items if i.cents %}{{ loop.index }}. {{ i.name }} {% endfor %}", "1. pot 2. cup "),
+        (
+            "{% for i in order.items if i.cents %}{{ loop.index }}. {{ i.name }} {% endfor %}",
+            "1. pot 2. cup ",
+        ),
         ("{% for k, v in order.items[1] | items %}{{ k }}={{ v }};{% endfor %}", "name=cup;cents=9;"),
         ("{% if draft is defined %}\nOld\n{% elif input %}\nNew\n{% endif %}\n", "New\n"),
         ("{{ draft.text | default('none yet') }}", "none yet"),
@@ -48,7 +54,9 @@ def test_a_template_gives(template, expected):
     assert value(template) == expected
 
 
-@pytest.mark.parametrize("text", ["{{ 7 * 7 }}", "{% for %}", "{# x #}", "[1, 2]", "1 + 1", "%s {0}", "a\r\nb"])
+@pytest.mark.parametrize(
+    "text", ["{{ 7 * 7 }}", "{% for %}", "{# x #}", "[1, 2]", "1 + 1", "%s {0}", "a\r\nb"]
+)
 def test_a_users_text_is_never_evaluated(text):
     assert value({"a": ["{{ item }}"], "b": "<{{ item }}>"}, item=text) == {"a": [text], "b": f"<{text}>"}
     assert Evaluator({"input": text, "same": text}).holds("input == same")
@@ -94,6 +102,8 @@ def test_a_name_that_is_not_there_is_an_error(template):
         ("{% include 'x' %}", "only tags"),
         ("{% for c in input %}{% endfor %}", "a list is needed"),
         ("{{ 'many' | int }}", "invalid literal"),
+        ("{{ order == 'ok' }}", "different types"),
+        ("{{ '3' != 3 }}", "different types"),
         ("{{ self }}", "not data"),
         ("{{ " + "(" * 500 + "1" + ")" * 500 + " }}", "nested too deeply"),
     ],

@@ -31,7 +31,8 @@ states:
   done: {end: "{{ draft }}"}
 """
 BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
-    f"{name}: &{name} [{', '.join(['*' + before] * 9)}]\n" for before, name in zip("abcdefghij", "bcdefghijk", strict=True)
+    f"{name}: &{name} [{', '.join(['*' + before] * 9)}]\n"
+    for before, name in zip("abcdefghij", "bcdefghijk", strict=True)
 )
 
 
@@ -51,7 +52,11 @@ async def mistakes_in(folder, text):
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [
-        ("agent: critic", "agent: critik", "7: states.review.agent: there is no agent 'critik': did you mean `critic`"),
+        (
+            "agent: critic",
+            "agent: critik",
+            "7: states.review.agent: there is no agent 'critik': did you mean `critic`",
+        ),
         ("start: draft", "start: drfat", "3: start: there is no state 'drfat': did you mean `draft`?"),
         ("- to: draft", "- to: nowhere", "13: states.review.next.to: there is no state 'nowhere'"),
         ("next: review", "next: review, on_error: x", "5: states.draft.on_error: there is no state 'x'"),
@@ -60,8 +65,16 @@ async def mistakes_in(folder, text):
         ("  done:", "  lost: {end: x}\n  done:", "14: states.lost: nothing leads here"),
         ("- to: draft", "- to: draft\n      - to: done", "14: states.review.next: is never taken"),
         ("      {{ draft }}", "      {{ drafft }}", "10: states.review.prompt: there is no name 'drafft'"),
-        ("      {{ draft }}", "      {{ drafft | default('') }}", "10: states.review.prompt: there is no name"),
-        ("      {{ draft }}", "      {{ draft | lowr }}", "10: states.review.prompt: there is no filter 'lowr'"),
+        (
+            "      {{ draft }}",
+            "      {{ drafft | default('') }}",
+            "10: states.review.prompt: there is no name",
+        ),
+        (
+            "      {{ draft }}",
+            "      {{ draft | lowr }}",
+            "10: states.review.prompt: there is no filter 'lowr'",
+        ),
         ("      {{ draft }}", "      {{ item }}", "10: states.review.prompt: there is no name 'item'"),
         ("{{ input }}", "{{ done }}", "5: states.draft.prompt: the state 'done' never comes before this"),
         ("review == 'ok'", "review = 'ok'", "12: states.review.next.if: expected token"),
@@ -77,6 +90,16 @@ async def mistakes_in(folder, text):
         ("max_visits: 3", "each: '[]', wait: some", "5: states.draft.wait: must be all, any or a number"),
         (' prompt: "{{ input }}",', "", "5: states.draft: needs a prompt"),
         (" next: review,", "", "5: states.draft.next: is required"),
+        (
+            "agent: general, prompt:",
+            "questions: {a: {question: q, choices: [x]}}, decide:",
+            "5: states.draft.questions.a: ",
+        ),
+        (
+            "agent: general, prompt:",
+            'questions: {a: "{{ input }}?"}, decide:',
+            "5: states.draft.questions.a: a question is no",
+        ),
         ("{end:", "{finish:", "14: states.done: a state needs one of"),
         ("done", "all-done", "14: states.all-done: its name must be letters"),
         ("done", "visits", "14: states.visits: its name has a meaning"),
@@ -124,12 +147,20 @@ def test_a_file_loads_alike_however_it_was_saved(tmp_path, saved):
 
 
 def test_only_what_json_would_take_for_a_number_or_a_boolean_is_one(tmp_path):
-    team = load(tmp_path, "start: on\nstates: {on: {end: [no, off, 007, 1:30, 2026-01-02, .inf, 1e3, -2, True, null]}}")
+    team = load(
+        tmp_path,
+        "start: on\nstates: {on: {end: [no, off, 007, 1:30, 2026-01-02, .inf, 1e3, -2, True, null]}}",
+    )
     assert team.states["on"].end == ["no", "off", "007", "1:30", "2026-01-02", ".inf", 1000.0, -2, True, None]
 
 
 def test_anchors_share_keys(tmp_path):
-    team = load(tmp_path, TEAM.replace("critic: {", "critic: &c {model: m, ").replace("start", "  other: {<<: *c, model: n}\nstart"))
+    team = load(
+        tmp_path,
+        TEAM.replace("critic: {", "critic: &c {model: m, ").replace(
+            "start", "  other: {<<: *c, model: n}\nstart"
+        ),
+    )
     assert (team.agents["other"].instructions, team.agents["other"].model) == ("Find flaws.", "n")
 
 
@@ -153,7 +184,9 @@ def test_the_graph_is_printed_as_mermaid_in_which_a_condition_stays_text(tmp_pat
         "    s2 -- \"review == '#34;#60;b#62;'\" --> s3",
         "    s2 --> s1",
     ]
-    assert "did you mean `blog`" in CliRunner().invoke(app, ["graph", "blogg", "--agents", str(tmp_path)]).stderr
+    assert (
+        "did you mean `blog`" in CliRunner().invoke(app, ["graph", "blogg", "--agents", str(tmp_path)]).stderr
+    )
 
 
 def test_check_takes_an_agent_that_is_said_to_be_a_workers(tmp_path):

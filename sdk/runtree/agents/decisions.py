@@ -19,6 +19,7 @@ class DecideOptions(TypedDict, total=False):
     min_confidence: float
     samples: int
     model: str
+    labels: Mapping[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +42,8 @@ class Decision:
 
 def spec_of(data: object, questions: Questions, options: DecideOptions) -> Spec:
     params = {"data": data, "questions": questions}
-    params |= {name: value for name, value in options.items() if name != "model"}
-    return Spec(DECIDER, params=params, model=options.get("model", ""))
+    params |= {name: value for name, value in options.items() if name not in ("model", "labels")}
+    return Spec(DECIDER, params=params, model=options.get("model", ""), labels=options.get("labels", {}))
 
 
 def read(result: Result) -> dict[str, Decision]:

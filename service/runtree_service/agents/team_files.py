@@ -9,12 +9,13 @@ from pydantic import ValidationError
 
 from runtree import Context, RuntreeError, SetupError, agent
 from runtree_service import schemas
+from runtree_service.agents.decisions.questions import Order
 from runtree_service.agents.front_matter import read_text
 from runtree_service.agents.markdown import Definition
 from runtree_service.agents.projects.layout import team_name
 from runtree_service.domain.rules.rules import SPAWN_TOOLS, Rules
 from runtree_service.teams import checks
-from runtree_service.teams.definition import Ask, Options, Task, Team, Work
+from runtree_service.teams.definition import Ask, Decide, Options, Task, Team, Work
 from runtree_service.teams.running import run_team
 from runtree_service.teams.yaml_lines import BadYaml, Document, Place
 
@@ -59,12 +60,16 @@ class TeamFile:
                 parts |= {("states", name, *place): task for place, task in state.tasks().items()}
             if isinstance(state, Ask):
                 yield from _in_schema(("states", name, "schema"), state.answer_schema)
+            if isinstance(state, Decide):
+                yield from _in_decision(("states", name), state, rules)
         for place, part in parts.items():
             if isinstance(part, Task) and part.agent not in agents:
                 hint = " (list a worker's agent under worker_agents)"
                 yield (*place, "agent"), checks.unknown("agent", part.agent, agents) + hint
             is_own = not isinstance(part, Task) or part.agent in team.agents
-            yield from _in_options(place, part, rules, rules.tools if is_own else {*rules.tools, *SPAWN_TOOLS})
+            yield from _in_options(
+                place, part, rules, rules.tools if is_own else {*rules.tools, *SPAWN_TOOLS}
+            )
 
 
 def _in_options(place: Place, options: Options, rules: Rules, tools: Collection[str]) -> checks.Mistakes:
@@ -72,9 +77,21 @@ def _in_options(place: Place, options: Options, rules: Rules, tools: Collection[
     for n, tool in enumerate(options.tools or ()):
         if tool not in tools:
             yield (*place, "tools", n), checks.unknown("tool", tool, tools)
+    yield from _in_model(place, options.model, rules)
+
+
+def _in_decision(place: Place, state: Decide, rules: Rules) -> checks.Mistakes:
+    yield from _in_model(place, state.model, rules)
     try:
-        if options.model and options.model != "inherit":
-            rules.models.resolve(options.model)
+        Order(data=None, **state.model_dump(include={"questions", "samples"}, exclude_unset=True))
+    except ValidationError as error:
+        yield from (((*place, *within), why) for within, why in checks.in_shape(error))
+
+
+def _in_model(place: Place, model: str | None, rules: Rules) -> checks.Mistakes:
+    try:
+        if model and model != "inherit":
+            rules.models.resolve(model)
     except RuntreeError as error:
         yield (*place, "model"), error.message
 

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from runtree_service.spelling import meant
-from runtree_service.teams.definition import Ask, Each, End, Parallel, Team, Work, team_schema
+from runtree_service.teams.definition import Ask, Decide, Each, End, Parallel, Team, Work, team_schema
 from runtree_service.teams.expressions import BadExpression, braced, compiled
 from runtree_service.teams.graph import graph_of
 from runtree_service.teams.yaml_lines import Place
@@ -15,7 +15,8 @@ from runtree_service.teams.yaml_lines import Place
 Mistakes = Iterator[tuple[Place, str]]
 
 GIVEN = ("input", "params", "files")
-RESERVED = {*GIVEN, "visits", "error", "item", "loop", "self", "true", "false", "none", "True", "False", "None"}
+KEPT = ("visits", "decisions", "error")
+RESERVED = {*GIVEN, *KEPT, "item", "loop", "self", "true", "false", "none", "True", "False", "None"}
 RESERVED |= {"and", "or", "not", "in", "is", "if", "else"}
 
 
@@ -57,7 +58,7 @@ def in_team(team: Team) -> Mistakes:
             yield ("states", name), f"its name {why}"
         # A graph that is broken says nothing of what comes before what.
         earlier = [other for other in ways if strays or name in after[other] or name not in live]
-        for place, message in _in_state(name, state, [*GIVEN, "visits", "error", *earlier], ways):
+        for place, message in _in_state(name, state, [*GIVEN, *KEPT, *earlier], ways):
             yield ("states", name, *place), message
 
 
@@ -81,7 +82,9 @@ def _reached(ways: Mapping[str, list[str]], starts: Iterable[str]) -> set[str]:
 
 def _in_graph(team: Team, ways: Mapping[str, list[str]], after: Mapping[str, set[str]]) -> Mistakes:
     ends = {name for name, state in team.states.items() if isinstance(state, End)}
-    unbounded = {name: ways[name] for name, state in team.states.items() if not getattr(state, "max_visits", 0)}
+    unbounded = {
+        name: ways[name] for name, state in team.states.items() if not getattr(state, "max_visits", 0)
+    }
     around = {name: _reached(unbounded, nexts) for name, nexts in unbounded.items()}
     for name in ways:
         cycle = [other for other in around if other in around.get(name, ()) and name in around[other]]
@@ -99,6 +102,10 @@ def _in_state(name: str, state: Work | End, names: list[str], states: Collection
         return
     if isinstance(state, Ask):
         yield from _in_templates(("ask",), state.ask, names, states)
+    if isinstance(state, Decide):
+        yield from _in_templates(("decide",), state.decide, names, states)
+        for key in (key for key, asked in state.questions.items() if re.search(r"\{[{%]", str(asked))):
+            yield ("questions", key), "a question is no template: put what varies under `decide`"
     if isinstance(state, Each):
         each = braced(state.each) if isinstance(state.each, str) else state.each
         yield from _in_templates(("each",), each, names, states)

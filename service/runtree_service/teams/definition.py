@@ -125,6 +125,25 @@ class Ask(Work):
     """How long the question stays open."""
 
 
+class Decide(Work):
+    """Has a model answer questions about some data, with probabilities."""
+
+    kind = "decide"
+    decide: JsonValue
+    """The text or data to judge, in which each text is a template."""
+    questions: dict[str, JsonValue]
+    """By name: a question for yes or no, or a `question` with `choices` or a `scale`."""
+    min_confidence: float = Field(default=0, ge=0, le=1)
+    """Below this, a person is asked."""
+    samples: int | None = None
+    """How often a model is asked, if it gives no log-probabilities."""
+    model: str | None = None
+    """An alias, or provider:model."""
+
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(include={"min_confidence", "samples", "model"}, exclude_none=True)
+
+
 class End(Part):
     """Ends the team."""
 
@@ -133,7 +152,7 @@ class End(Part):
     """Its answer: text or data, in which each text is a template."""
 
 
-KINDS = ("each", "parallel", "ask", "end", "agent")
+KINDS = ("each", "parallel", "ask", "decide", "end", "agent")
 
 
 def _tag(state: object) -> str | None:
@@ -145,6 +164,7 @@ State = Annotated[
     | Annotated[Each, Tag("<each>")]
     | Annotated[Parallel, Tag("<parallel>")]
     | Annotated[Ask, Tag("<ask>")]
+    | Annotated[Decide, Tag("<decide>")]
     | Annotated[End, Tag("<end>")],
     Discriminator(
         _tag, custom_error_type="kind", custom_error_message=f"a state needs one of {', '.join(KINDS)}"

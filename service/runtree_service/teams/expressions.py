@@ -41,7 +41,10 @@ def compiled(source: str) -> Compiled:
         tree = SANDBOX.parse(source)
         match tree.body:
             case [nodes.Output(nodes=[only])]:
-                tree.body, is_value = [nodes.Assign(nodes.Name("value", "store"), _Counting().visit(only))], True
+                tree.body, is_value = (
+                    [nodes.Assign(nodes.Name("value", "store"), _Counting().visit(only))],
+                    True,
+                )
             case _:
                 tree, is_value = _Counting().visit(tree), False
         tree.set_lineno(1).set_environment(SANDBOX)
@@ -61,8 +64,11 @@ class _Counting(NodeTransformer):
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         _refuse_if_unknown(node)
-        if isinstance(node, nodes.CondExpr) and node.expr2 is None:
-            node.expr2 = nodes.Const("")
+        match node:
+            case nodes.CondExpr(expr2=None):
+                node.expr2 = nodes.Const("")
+            case nodes.Compare(ops=[nodes.Operand(op="eq" | "ne" as test, expr=other)]):
+                node = nodes.Test(node.expr, test, [other], [], None, None, lineno=node.lineno)
         super().generic_visit(node)
         if isinstance(node, nodes.Getattr | nodes.Getitem | nodes.Filter | nodes.Test):
             assert isinstance(operand := node.node, nodes.Filter) and operand.node
@@ -115,7 +121,9 @@ class Evaluator:
         return as_text(self.value(template, **more))
 
     def items(self, given: str | list[Any], **more: Any) -> list[Any]:
-        if not isinstance(found := self.value(braced(given) if isinstance(given, str) else given, **more), list):
+        if not isinstance(
+            found := self.value(braced(given) if isinstance(given, str) else given, **more), list
+        ):
             raise BadExpression(f"{given!r:.100} must give a list, not {found!r:.40}")
         return found
 

@@ -3,11 +3,24 @@
 import asyncio
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
-from runtree import Budget, Context, Result, RuntreeError, Spec, Status
-from runtree_service.teams.definition import Ask, Each, End, Many, One, Options, Parallel, Task, Team, Work
+from runtree import Budget, Context, File, Result, RuntreeError, Spec, Status
+from runtree_service.teams.definition import (
+    Ask,
+    Decide,
+    Each,
+    End,
+    Many,
+    One,
+    Options,
+    Parallel,
+    Task,
+    Team,
+    Work,
+)
 from runtree_service.teams.expressions import BadExpression, Evaluator
 from runtree_service.teams.graph import graph_of
 
@@ -21,7 +34,8 @@ async def run_team(ctx: Context, prompt: str, team_name: str, definition: str) -
     """`definition` is today's file, as JSON."""
     team, graph = _load(ctx.pin("team", definition))
     name, visits = team.start, dict.fromkeys(team.states, 0)
-    variables: dict[str, Any] = {"input": prompt, "params": ctx.params, "files": ctx.files, "visits": visits}
+    variables: dict[str, Any] = {"input": prompt, "params": ctx.params, "files": ctx.files}
+    variables |= {"visits": visits, "decisions": {}}
     while True:
         state, where = team.states[name], f"states.{name}"
         if isinstance(state, Work) and visits[name] == state.max_visits:
@@ -40,6 +54,7 @@ async def run_team(ctx: Context, prompt: str, team_name: str, definition: str) -
             if isinstance(state, End) or state.on_error is None:
                 raise RuntreeError(error.reason, str(error), where) from None
             variables.pop(name, None)  # An earlier visit's result must not pass for this one's.
+            variables["decisions"].pop(name, None)
             variables["error"] = {"state": name, "reason": error.reason, "message": str(error)}
             name = state.on_error
 
@@ -51,6 +66,7 @@ class Visit:
         self, ctx: Context, team_name: str, team: Team, variables: dict[str, Any], labels: dict[str, str]
     ) -> None:
         self._ctx, self._team_name, self._team, self._labels = ctx, team_name, team, labels
+        self._decisions = variables["decisions"]
         self.evaluator = Evaluator(variables)
 
     async def work(self, state: Work) -> Any:
@@ -66,6 +82,13 @@ class Visit:
             case Ask():
                 question = self.evaluator.text(state.ask)
                 return await self._ctx.ask(question, state.answer_schema, state.timeout_seconds)
+            case Decide():
+                data, questions = self.evaluator.value(state.decide), cast(Any, state.questions)
+                made = await self._ctx.decide(data, questions, labels=self._labels, **state.options())
+                self._decisions[self._labels["team_state"]] = {
+                    key: asdict(each) for key, each in made.items()
+                }
+                return {key: each.value for key, each in made.items()}
 
     def next(self, state: Work) -> str:
         for edge in state.next:
@@ -82,6 +105,8 @@ class Visit:
             options["params"] = evaluator.value(task.params, **item)
         if task.files is not None:
             options["files"] = evaluator.items(task.files, **item)
+            if not all(isinstance(file, File) for file in options["files"]):
+                raise BadExpression(f"{task.files!r:.100} must give a list of files")
         return Spec(name, evaluator.text(task.prompt, **item), labels=self._labels, **options)
 
     async def _fan_out(self, state: Many, specs: Sequence[Spec]) -> dict[int, Any]:

@@ -68,6 +68,18 @@ def _split(text: str, at: str) -> list[str]:
     return text.split(at)
 
 
+def _equal(left: Any, right: Any) -> bool:
+    """To compare "3" with 3, or data with text, is a slip that would always give false."""
+    kinds = {
+        {int: float, tuple: list}.get(type(side), type(side)) for side in (left, right) if side is not None
+    }
+    if len(kinds) > 1:
+        raise TypeError(f"{_to_json(left):.40} and {_to_json(right):.40} are of different types")
+    return bool(left == right)
+
+
+OWN_TESTS: dict[str, Callable[..., bool]] = dict.fromkeys(("eq", "equalto", "=="), _equal)
+OWN_TESTS |= dict.fromkeys(("ne", "!="), lambda left, right: not _equal(left, right))
 OWN_FILTERS: dict[str, Callable[..., Any]] = {
     "float": float,
     "int": int,
@@ -88,7 +100,7 @@ OWN_FILTERS: dict[str, Callable[..., Any]] = {
 OF_LISTS = ["first", "join", "last", "list", "map", "max", "min", "reverse", "sort", "sum"]
 OF_LISTS += ["reject", "rejectattr", "select", "selectattr"]
 TESTS = ["defined", "undefined", "none", "string", "number", "mapping", "true", "false", "in"]
-TESTS += ["eq", "equalto", "ne", "lt", "le", "gt", "ge", "==", "!=", "<", "<=", ">", ">="]
+TESTS += ["lt", "le", "gt", "ge", "<", "<=", ">", ">="]
 # These take no longer for a large value.
 AT_ONCE = ("default", "defined", "undefined", "length", "first", "last")
 
@@ -116,7 +128,8 @@ class Sandbox(SandboxedEnvironment):
         filters = {name: DEFAULT_FILTERS[name] for name in (*OF_LISTS, "abs", "default", "length")}
         self.filters = {name: _counted(name, function) for name, function in (filters | OWN_FILTERS).items()}
         self.filters["_weigh"] = pass_context(lambda _, value: weigh(value))
-        self.tests = {name: _counted(name, DEFAULT_TESTS[name]) for name in TESTS}
+        tests = {name: DEFAULT_TESTS[name] for name in TESTS}
+        self.tests = {name: _counted(name, function) for name, function in (tests | OWN_TESTS).items()}
         self.globals = {}
 
     def getitem(self, obj: Any, argument: Any) -> Any:
@@ -129,7 +142,9 @@ class Sandbox(SandboxedEnvironment):
         try:
             return obj[argument]
         except (LookupError, TypeError):
-            there = f"among {', '.join(map(str, obj)):.200}" if isinstance(obj, dict) and len(obj) < 50 else ""
+            there = (
+                f"among {', '.join(map(str, obj)):.200}" if isinstance(obj, dict) and len(obj) < 50 else ""
+            )
             return self.undefined(f"there is no {argument!r:.100} {there or f'in this {type(obj).__name__}'}")
 
     getattr = getitem  # type: ignore[assignment]

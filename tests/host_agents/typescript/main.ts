@@ -16,6 +16,7 @@ import "./lingering.js";
 import { loadAgents } from "./load.js";
 import "./own.js";
 import "./passing.js";
+import "./racing.js";
 import "./raising.js";
 import "./repairing.js";
 import "./replaying.js";

@@ -10,7 +10,14 @@ from runtree.values import to_payload
 from runtree_service import schemas
 from runtree_service.domain.children.limits import key_of
 from runtree_service.domain.rules import checks
-from runtree_service.domain.rules.rules import CLEANUP_SECONDS, DECIDE_TOOL, GENERAL_AGENT, SPAWN_TOOLS, Profile, Rules
+from runtree_service.domain.rules.rules import (
+    CLEANUP_SECONDS,
+    DECIDE_TOOL,
+    GENERAL_AGENT,
+    SPAWN_TOOLS,
+    Profile,
+    Rules,
+)
 from runtree_service.domain.tree import labels
 from runtree_service.domain.tree.run import Run
 

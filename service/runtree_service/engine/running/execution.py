@@ -227,7 +227,9 @@ class Execution:
             # A run that only waits is not at work, so a crash counts against it only at its next attempt.
             if self._uncounted_crash and attempts.is_at_work(self.run):
                 await self._count_crash()
-                await self.cleared(even_if_done=self.run.cleaning)
+                await self.cleared(even_if_done=True)  # If it is stopped meanwhile, it has to clean up.
+                if not self.run.needs_host:
+                    return
             await runner(self)
         except BaseException as error:
             self.fail(error)
