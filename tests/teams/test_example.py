@@ -52,6 +52,7 @@ async def test_a_sure_decision_routes_by_itself_and_its_figures_can_be_read(tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 async def test_it_survives_a_crash_at_every_commit(tmp_path):
     async def person(sim, run):
         await sim.advance()

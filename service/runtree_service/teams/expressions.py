@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jinja2 import TemplateSyntaxError, meta, nodes
 from jinja2.visitor import NodeTransformer
@@ -71,9 +71,10 @@ class _Counting(NodeTransformer):
                 node = nodes.Test(node.expr, test, [other], [], None, None, lineno=node.lineno)
         super().generic_visit(node)
         if isinstance(node, nodes.Getattr | nodes.Getitem | nodes.Filter | nodes.Test):
-            assert isinstance(operand := node.node, nodes.Filter) and operand.node
-            if not isinstance(getattr(operand.node, "arg", None), nodes.Slice):
-                node.node = operand.node  # It may be large or undefined, and a filter weighs it if need be.
+            # What it is applied to may be large or undefined, so that is left to it. But a slice is a copy.
+            operand: Any = cast(nodes.Filter, node.node).node
+            if not isinstance(getattr(operand, "arg", None), nodes.Slice):
+                node.node = operand
         elif isinstance(node, nodes.Output | nodes.Concat):
             node.nodes = [_through("string", part) for part in node.nodes]
         elif isinstance(node, nodes.For):

@@ -6,10 +6,10 @@ Work is counted in steps and never by the clock, so replay stops an expression j
 import json
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from itertools import islice
 from typing import Any
 
 from jinja2 import StrictUndefined, Undefined, pass_context
-from jinja2.defaults import DEFAULT_FILTERS, DEFAULT_TESTS
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import SandboxedEnvironment
 
@@ -125,10 +125,10 @@ class Sandbox(SandboxedEnvironment):
     def __init__(self) -> None:
         options: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
         super().__init__(undefined=StrictUndefined, optimized=False, **options)
-        filters = {name: DEFAULT_FILTERS[name] for name in (*OF_LISTS, "abs", "default", "length")}
+        filters = {name: self.filters[name] for name in (*OF_LISTS, "abs", "default", "length")}
         self.filters = {name: _counted(name, function) for name, function in (filters | OWN_FILTERS).items()}
         self.filters["_weigh"] = pass_context(lambda _, value: weigh(value))
-        tests = {name: DEFAULT_TESTS[name] for name in TESTS}
+        tests: dict[str, Any] = {name: self.tests[name] for name in TESTS}
         self.tests = {name: _counted(name, function) for name, function in (tests | OWN_TESTS).items()}
         self.globals = {}
 
@@ -142,10 +142,9 @@ class Sandbox(SandboxedEnvironment):
         try:
             return obj[argument]
         except (LookupError, TypeError):
-            there = (
-                f"among {', '.join(map(str, obj)):.200}" if isinstance(obj, dict) and len(obj) < 50 else ""
-            )
-            return self.undefined(f"there is no {argument!r:.100} {there or f'in this {type(obj).__name__}'}")
+            keys = ", ".join(str(key)[:40] for key in islice(obj, 10)) if isinstance(obj, dict) else ""
+            there = f"among {keys}{', ...' * (len(obj) > 10)}" if keys else f"in this {type(obj).__name__}"
+            return self.undefined(f"there is no {str(argument)[:100]!r} {there}")
 
     getattr = getitem  # type: ignore[assignment]
 
