@@ -106,6 +106,8 @@ async def mistakes_in(folder, text):
         ("  done:", "  draft: {end: x}\n  done:", "14: 'draft' is already given on line 5"),
         ('"{{ input }}"', "{{ input }}", "5: put a text that starts with {{"),
         ("agent: critic", "agent: {{ input }} now", "7: put a text that starts with {{"),
+        ("    agent: critic", "\xa0" * 4 + "agent: critic", "7: has a no-break space"),
+        ("agent: critic", "agent:\xa0critic", "7: has a no-break space"),
         ("    agent: critic", "\tagent: critic", "7: has a tab"),
         ("agent: critic", "agent: Fix issue #12", "7: YAML cuts this text at its #"),
         ("agent: critic", "agent: Note: this", "7: mapping values are not allowed here: put a text"),

@@ -15,6 +15,8 @@ NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 UNQUOTED = re.compile(r"(^|[:,\[-])\s*\{[{%]")
 QUOTE_IT = 'put a text that starts with {{ or {% in quotes, as in "{{ input }}"'
+ODD_SPACE = re.compile(r"^ *(-|[\w-]+:)?\N{NO-BREAK SPACE}", re.MULTILINE)  # As text from a web page has.
+PLAIN_SPACES = "has a no-break space, which YAML takes for a letter: use plain spaces"
 
 
 class BadYaml(Exception):
@@ -50,6 +52,8 @@ class Document:
         line, lines = marks[0].line, self._text.split("\n")
         if self._text[marks[0].index :].startswith("\t"):
             return BadYaml(line + 1, "has a tab, which YAML does not allow here: use spaces")
+        if odd := ODD_SPACE.search(self._text, 0, marks[0].index):
+            return BadYaml(self._text.count("\n", 0, odd.start()) + 1, PLAIN_SPACES)
         if UNQUOTED.search("".join(lines[line : line + 1])):
             return BadYaml(line + 1, QUOTE_IT)
         begun = f", {error.context} from line {marks[-1].line + 1}" if marks[-1].line != line else ""
@@ -84,6 +88,8 @@ class Document:
             line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
                 raise BadYaml(line, QUOTE_IT)
+            if ODD_SPACE.match(key.value):
+                raise BadYaml(line, PLAIN_SPACES)
             if (name := _whole_characters(key)) in found:
                 raise BadYaml(line, f"{name!r} is already given on line {self._lines[*place, name]}")
             self._chars += len(name)
