@@ -11,6 +11,7 @@ os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 from benchmarks.burst import burst
 from benchmarks.caches import caches
+from benchmarks.closing import closing
 from benchmarks.dashboard import dashboard
 from benchmarks.database import database
 from benchmarks.doors import doors
@@ -69,6 +70,7 @@ WORKLOADS = {
         values,
         files,
         sandbox,
+        closing,
         burst,
         floods,
         waiting,

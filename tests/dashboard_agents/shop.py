@@ -55,6 +55,7 @@ async def relay(ctx, prompt):
 
 @agent
 async def diarist(ctx, prompt):
+    ctx.keep_back(0.5)
     async with adapters.remember("diary", SimpleNamespace(close=lambda messages, note: messages)) as memory:
         memory.save([prompt])
 

@@ -43,7 +43,7 @@ async def test_tree_size_alone_stops_a_model_that_always_spawns(runs, provider):
 
 @each_budget
 async def test_a_budget_alone_stops_a_model_that_always_spawns(runs, provider, limit, stop_reason):
-    amount = 5500 if limit == "max_tokens" else 12_000
+    amount = 9000 if limit == "max_tokens" else 19_000
     _, run_ids, refusals = await breed(runs, provider, 1, budget=Budget(**{limit: amount}))
     result = await runs.handle(run_ids[-1]).result()
     assert (result.status, result.stop_reason, refusals) == (Status.FAILED, stop_reason, set())
@@ -97,7 +97,7 @@ async def test_the_output_cap_is_clamped_to_what_remains(runs, provider, limit, 
         stop_reason,
         "REPLY_CUT",
     )
-    assert result.final_text.startswith("word ") and 500 <= billed(provider, limit) <= 1000
+    assert result.final_text.startswith("word ") and 400 <= billed(provider, limit) <= 1000
 
 
 async def test_a_childs_own_budget_stops_it_before_any_call_and_spares_its_sibling(runs, provider):

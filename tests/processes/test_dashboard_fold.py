@@ -145,7 +145,8 @@ def conversation_with_questions(client, model):
     model.script = lambda request: Reply("the content filter refuses this", status=400)
     refused = client.start("desk", "something vile")
     refused.result()
-    return [run, after, refused, client.start("diarist", "dear diary", conversation="diary")]
+    diary = client.start("diarist", "dear diary", conversation="diary", budget=Budget(max_tokens=100))
+    return [run, after, refused, diary]
 
 
 def run_that_continues(client):

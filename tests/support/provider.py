@@ -64,7 +64,9 @@ class Request:
     refusal: str = ""  # Why the provider did not even ask its script.
 
     def said(self, role):
-        return [message.get("content") or "" for message in self.body["messages"] if message["role"] == role]
+        """Without the notes of what a budget has left."""
+        said = [message.get("content") or "" for message in self.body["messages"] if message["role"] == role]
+        return [each.partition("\n\n[Budget left: ")[0] if isinstance(each, str) else each for each in said]
 
     @property
     def prompt(self):

@@ -47,6 +47,7 @@ class Result(Generic[Out]):
     state: dict[str, Any] = field(default_factory=dict)
     error: RuntreeError | None = None
     tool_calls: int = 0
+    tools_called: dict[str, int] = field(default_factory=dict)
     wall_ms: int = 0
     usage: Usage = field(default_factory=Usage)
     total_usage: Usage = field(default_factory=Usage)
@@ -104,6 +105,7 @@ def to_result(proto: RunResult, shape: Shape | None = None) -> Result:
         state=with_files(proto.state_payload.json) or {},
         error=from_proto(proto.error) if proto.HasField("error") else None,
         tool_calls=proto.tool_calls,
+        tools_called=dict(sorted(proto.tools_called.items())) if proto.tools_called else {},
         wall_ms=proto.wall_ms,
         usage=proto.usage,
         total_usage=proto.total_usage,

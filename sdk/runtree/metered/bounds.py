@@ -14,6 +14,9 @@ OVERHEAD, CONTENT = RULES["overhead"], RULES["content"]
 BOUNDED = frozenset(RULES["fields"]["bounded"])
 REASONS = {name: why for why, names in RULES["fields"]["unbounded"].items() for name in names}
 MAX_DOUBTS, MAX_NAME = 32, 100
+TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
+SAME_COUNT = (None, "auto", "none", {"type": "auto"}, {"type": "none"})  # Of `tool_choice`.
+ANY_TOOLS = b"any tools"
 # Marks for a provider's cache move from one request to the next, and change no count.
 CACHE_MARK = re.compile(rb',"cache_control":\{[^{}]*\}|"cache_control":\{[^{}]*\},')
 
@@ -44,23 +47,32 @@ class Prompt:
         self._check_tools(rest.get("tools"))
         has_preamble = any(at(rest, path) for path in OVERHEAD["preamble_for"])
         # No tokenizer makes more tokens than there are bytes. JSON's syntax covers each message's framing.
-        self.bound = len(head := compact(rest)) + self._correction(rest.get("system"))
+        self.bound = len(compact(rest)) + self._correction(rest.get("system"))
         self.bound += OVERHEAD["request"] + OVERHEAD["preamble"] * has_preamble
-        digest = hashlib.sha256(compact(url) + CACHE_MARK.sub(b"", head))
+        tools, choice, _ = (rest.pop(name, None) for name in TOOL_FIELDS)
+        offer = compact([tools, None if choice in SAME_COUNT else choice])
+        self._offer = hashlib.sha256(CACHE_MARK.sub(b"", offer)).digest() if tools else b""
+        digest = hashlib.sha256(compact(url) + CACHE_MARK.sub(b"", compact(rest)))
         for item in items if isinstance(items, list) else [items]:
             self.bound += len(text := compact(item)) + self._correction(item)
             digest.update(b"\n" + CACHE_MARK.sub(b"", text))
-            if digest.digest() in counts:  # So only what is new has the loose bound.
-                self._start_from(counts[digest.digest()])
+            if (key := digest.digest() + self._offer) in counts:  # So only what is new has the loose bound.
+                self._start_from(counts[key])
+            # A closing turn goes without its tools, and so reads no more than it did with them.
+            elif (count := counts.get(key + ANY_TOOLS)) and (
+                self.has_documents or count + OVERHEAD["request"] < self.bound
+            ):
+                self._start_from(count)
         self._digest = digest.digest()
 
     def counted(self, usage: Usage) -> None:
         """Reasoning comes back as a summary or a signature, but is read again in full."""
-        self._counts[self._digest] = usage.input_tokens + usage.reasoning_tokens
+        for offer in (self._offer, ANY_TOOLS) if self._offer else (b"",):
+            self._counts[self._digest + offer] = usage.input_tokens + usage.reasoning_tokens
 
     def foretold(self, tokens: int) -> None:
         """For the provider's count of a request that is yet to be sent."""
-        self._counts[self._digest] = tokens
+        self._counts[self._digest + self._offer] = tokens
         self._start_from(tokens)
 
     def _start_from(self, counted: int) -> None:

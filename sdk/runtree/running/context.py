@@ -28,6 +28,7 @@ from runtree.running.relay import Relay
 from runtree.runs import PATCH
 from runtree.tasks.scope import Attempted, current_step
 from runtree.v1.action_pb2 import Action, Ask, Outcome, Receive, Retry
+from runtree.v1.budget_pb2 import KeptBack
 from runtree.v1.label_pb2 import Labelled
 from runtree.v1.run_pb2 import Usage
 from runtree.values import check_text, object_payload, with_files
@@ -51,6 +52,7 @@ class Context(Transparent):
         self._journal = journal
         self._relay = Relay(journal)
         self._labelled: Labelled | None = None
+        self._times_kept = 0
         self._draws_in_step: dict[int, int] = {}
         self._patches: dict[str, bool] = {}
         self._shapes: dict[str, Shape | None] = {}  # Of each child's value.
@@ -322,6 +324,15 @@ class Context(Transparent):
             raise refusal("INVALID_FIELD", "must not be negative", "usage")
         usage = Usage(input_tokens=input_tokens, output_tokens=output_tokens, cost_micros=cost_micros)
         self._relay.report(Action(usage=usage))
+
+    def keep_back(self, share: float) -> None:
+        """Keeps this share of the run's budget, from 0 to 1, for its own calls. No child can spend it."""
+        self._refuse_inside_step()
+        if not 0 <= share <= 1:
+            raise refusal("INVALID_FIELD", f"must be between 0 and 1, not {share}", "share")
+        self._times_kept += 1
+        kept = KeptBack(share=share, number=self._times_kept)
+        self._relay.on_loop(self._journal.report, Action(keep_back=kept))
 
     def http_client(self) -> "httpx2.AsyncClient":
         """For the OpenAI or Anthropic SDK. Requests that it sends inside a step are held to the budgets."""

@@ -10,6 +10,7 @@ from google.protobuf import message as _message
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from runtree.v1 import adapter_pb2 as _adapter_pb2
+from runtree.v1 import budget_pb2 as _budget_pb2
 from runtree.v1 import event_pb2 as _event_pb2
 from runtree.v1 import label_pb2 as _label_pb2
 from runtree.v1 import payload_pb2 as _payload_pb2
@@ -75,6 +76,7 @@ class Action(_message.Message):
     SETTLE_FIELD_NUMBER: _builtins.int
     CONTINUE_AS_NEW_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
+    KEEP_BACK_FIELD_NUMBER: _builtins.int
     REMEMBER_FIELD_NUMBER: _builtins.int
     call: _builtins.int
     """For a call, its number: calls count from 1, as the code issues them.
@@ -202,6 +204,10 @@ class Action(_message.Message):
         """Give the run labels."""
 
     @_builtins.property
+    def keep_back(self) -> _budget_pb2.KeptBack:
+        """Keep a share of the run's budget from all other runs."""
+
+    @_builtins.property
     def remember(self) -> _adapter_pb2.Remembered:
         """In a conversation: keep a framework's messages for the next turn."""
 
@@ -243,13 +249,14 @@ class Action(_message.Message):
         settle: Global___Settle | None = ...,
         continue_as_new: _event_pb2.NewInput | None = ...,
         label: _label_pb2.Labelled | None = ...,
+        keep_back: _budget_pb2.KeptBack | None = ...,
         remember: _adapter_pb2.Remembered | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "cancel", b"cancel", "cancel_children", b"cancel_children", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "finish", b"finish", "held_up", b"held_up", "kind", b"kind", "label", b"label", "matched", b"matched", "mismatch", b"mismatch", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "remember", b"remember", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "cancel", b"cancel", "cancel_children", b"cancel_children", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "finish", b"finish", "held_up", b"held_up", "keep_back", b"keep_back", "kind", b"kind", "label", b"label", "matched", b"matched", "mismatch", b"mismatch", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "remember", b"remember", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "call", b"call", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancel", b"cancel", "cancel_children", b"cancel_children", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "during", b"during", "finish", b"finish", "held_up", b"held_up", "kind", b"kind", "label", b"label", "matched", b"matched", "mismatch", b"mismatch", "original_key", b"original_key", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "remember", b"remember", "report", b"report", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "call", b"call", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancel", b"cancel", "cancel_children", b"cancel_children", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "during", b"during", "finish", b"finish", "held_up", b"held_up", "keep_back", b"keep_back", "kind", b"kind", "label", b"label", "matched", b"matched", "mismatch", b"mismatch", "original_key", b"original_key", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "remember", b"remember", "report", b"report", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawn", "poll", "cancel_children", "sleep", "step", "text", "usage", "state", "state_payload", "finish", "request", "cancel", "attempt", "cleanup_attempt", "send", "receive", "ask", "retry", "park", "mismatch", "draw", "held_up", "matched", "reserve", "settle", "continue_as_new", "label", "remember"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawn", "poll", "cancel_children", "sleep", "step", "text", "usage", "state", "state_payload", "finish", "request", "cancel", "attempt", "cleanup_attempt", "send", "receive", "ask", "retry", "park", "mismatch", "draw", "held_up", "matched", "reserve", "settle", "continue_as_new", "label", "keep_back", "remember"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -12,6 +12,7 @@ from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from runtree.v1 import adapter_pb2 as _adapter_pb2
+from runtree.v1 import budget_pb2 as _budget_pb2
 from runtree.v1 import label_pb2 as _label_pb2
 from runtree.v1 import payload_pb2 as _payload_pb2
 from runtree.v1 import run_pb2 as _run_pb2
@@ -170,6 +171,7 @@ class RunEvent(_message.Message):
     CONTINUING_FIELD_NUMBER: _builtins.int
     CONTINUED_FIELD_NUMBER: _builtins.int
     LABELLED_FIELD_NUMBER: _builtins.int
+    KEPT_BACK_FIELD_NUMBER: _builtins.int
     REMEMBERED_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run that it happened to."""
@@ -448,6 +450,10 @@ class RunEvent(_message.Message):
         """The run's code gave it labels."""
 
     @_builtins.property
+    def kept_back(self) -> _budget_pb2.KeptBack:
+        """The run keeps a part of its budget for itself."""
+
+    @_builtins.property
     def remembered(self) -> _adapter_pb2.Remembered:
         """A framework's agent has more to remember in the conversation's next turn."""
 
@@ -529,13 +535,14 @@ class RunEvent(_message.Message):
         continuing: Global___NewInput | None = ...,
         continued: Global___Continued | None = ...,
         labelled: _label_pb2.Labelled | None = ...,
+        kept_back: _budget_pb2.KeptBack | None = ...,
         remembered: _adapter_pb2.Remembered | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "borrowed", b"borrowed", "call_cancelled", b"call_cancelled", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "dequeued", b"dequeued", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "labelled", b"labelled", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "output_delta", b"output_delta", "output_reset", b"output_reset", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "borrowed", b"borrowed", "call_cancelled", b"call_cancelled", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "dequeued", b"dequeued", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kept_back", b"kept_back", "kind", b"kind", "labelled", b"labelled", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "output_delta", b"output_delta", "output_reset", b"output_reset", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "awaiting_input", b"awaiting_input", "borrowed", b"borrowed", "call", b"call", "call_cancelled", b"call_cancelled", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "dequeued", b"dequeued", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kind", b"kind", "labelled", b"labelled", "large_bytes", b"large_bytes", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model", b"model", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "original_key", b"original_key", "output_delta", b"output_delta", "output_reset", b"output_reset", "parent_run_id", b"parent_run_id", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "report", b"report", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "reused", b"reused", "run_id", b"run_id", "sequence", b"sequence", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "status", b"status", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "awaiting_input", b"awaiting_input", "borrowed", b"borrowed", "call", b"call", "call_cancelled", b"call_cancelled", "call_digest", b"call_digest", "call_key", b"call_key", "call_label", b"call_label", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "dequeued", b"dequeued", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kept_back", b"kept_back", "kind", b"kind", "labelled", b"labelled", "large_bytes", b"large_bytes", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model", b"model", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "original_key", b"original_key", "output_delta", b"output_delta", "output_reset", b"output_reset", "parent_run_id", b"parent_run_id", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "report", b"report", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "reused", b"reused", "run_id", b"run_id", "sequence", b"sequence", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "status", b"status", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawned", "admitted", "started", "recovered", "paused", "resumed", "returned", "completed", "failed", "cancelled", "timed_out", "announced", "awaiting", "polled", "collected", "child_finished", "sleeping", "woke", "step_finished", "refused", "output_delta", "output_reset", "usage_reported", "state_changed", "model_requested", "model_responded", "model_failed", "tool_started", "tool_finished", "prompted", "claimed", "released", "steps_requested", "call_cancelled", "message_arrived", "message_sent", "receiving", "received", "question_asked", "question_closed", "summarized", "attempt_failed", "attempt_due", "parked", "unparked", "usage_saved", "stopping", "cleaned_up", "drawn", "held_up", "reserved", "reservation_ended", "withheld", "queued", "dequeued", "continuing", "continued", "labelled", "remembered"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spawned", "admitted", "started", "recovered", "paused", "resumed", "returned", "completed", "failed", "cancelled", "timed_out", "announced", "awaiting", "polled", "collected", "child_finished", "sleeping", "woke", "step_finished", "refused", "output_delta", "output_reset", "usage_reported", "state_changed", "model_requested", "model_responded", "model_failed", "tool_started", "tool_finished", "prompted", "claimed", "released", "steps_requested", "call_cancelled", "message_arrived", "message_sent", "receiving", "received", "question_asked", "question_closed", "summarized", "attempt_failed", "attempt_due", "parked", "unparked", "usage_saved", "stopping", "cleaned_up", "drawn", "held_up", "reserved", "reservation_ended", "withheld", "queued", "dequeued", "continuing", "continued", "labelled", "kept_back", "remembered"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1527,6 +1534,8 @@ class ModelInput(_message.Message):
     TIDIED_FIELD_NUMBER: _builtins.int
     TRIAL_FIELD_NUMBER: _builtins.int
     WITHOUT_IMAGES_FIELD_NUMBER: _builtins.int
+    BUDGET_NOTE_FIELD_NUMBER: _builtins.int
+    EXCERPTS_FIELD_NUMBER: _builtins.int
     setup_digest: _builtins.str
     """A hash of its instructions and tools."""
     messages_digest: _builtins.str
@@ -1541,6 +1550,8 @@ class ModelInput(_message.Message):
     """It leaves out the earlier turns, to learn whether a refusal was for those. Its reply is not kept."""
     without_images: _builtins.bool
     """It leaves out the images, as the provider has refused them."""
+    budget_note: _builtins.str
+    """What its last message ends with, to tell the model what is left of its budget."""
     @_builtins.property
     def setup(self) -> Global___ModelSetup:
         """Those themselves, in the tree's first request with that hash."""
@@ -1548,6 +1559,10 @@ class ModelInput(_message.Message):
     @_builtins.property
     def summary(self) -> Global___SummaryInput:
         """For a summary, what it reads."""
+
+    @_builtins.property
+    def excerpts(self) -> _budget_pb2.Excerpts:
+        """For a closing turn, how its messages were cut to fit."""
 
     def __init__(
         self,
@@ -1561,10 +1576,12 @@ class ModelInput(_message.Message):
         tidied: _builtins.bool = ...,
         trial: _builtins.bool = ...,
         without_images: _builtins.bool = ...,
+        budget_note: _builtins.str = ...,
+        excerpts: _budget_pb2.Excerpts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["setup", b"setup", "summary", b"summary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["excerpts", b"excerpts", "setup", b"setup", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_of_sequence", b"as_of_sequence", "messages_digest", b"messages_digest", "reply_bytes", b"reply_bytes", "setup", b"setup", "setup_digest", b"setup_digest", "summary", b"summary", "tidied", b"tidied", "trial", b"trial", "without_images", b"without_images"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_of_sequence", b"as_of_sequence", "budget_note", b"budget_note", "excerpts", b"excerpts", "messages_digest", b"messages_digest", "reply_bytes", b"reply_bytes", "setup", b"setup", "setup_digest", b"setup_digest", "summary", b"summary", "tidied", b"tidied", "trial", b"trial", "without_images", b"without_images"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1813,12 +1830,15 @@ class Prompted(_message.Message):
     CLOSING_FIELD_NUMBER: _builtins.int
     REPAIR_FIELD_NUMBER: _builtins.int
     MESSAGE_SEQUENCES_FIELD_NUMBER: _builtins.int
+    STOP_REASON_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """What the model is told."""
     closing: _builtins.bool
     """The model must now answer without tools."""
     repair: _builtins.bool
     """The model's last answer did not match the output schema."""
+    stop_reason: _builtins.str
+    """For the closing turn of a budget, the stop reason that the run will end with."""
     @_builtins.property
     def shown_run_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The children whose answers the text gives."""
@@ -1835,10 +1855,11 @@ class Prompted(_message.Message):
         closing: _builtins.bool = ...,
         repair: _builtins.bool = ...,
         message_sequences: _abc.Iterable[_builtins.int] | None = ...,
+        stop_reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closing", b"closing", "message_sequences", b"message_sequences", "repair", b"repair", "shown_run_ids", b"shown_run_ids", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closing", b"closing", "message_sequences", b"message_sequences", "repair", b"repair", "shown_run_ids", b"shown_run_ids", "stop_reason", b"stop_reason", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -375,6 +375,26 @@ class RunResult(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ToolsCalledEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     RUN_ID_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
@@ -387,6 +407,7 @@ class RunResult(_message.Message):
     STATE_PAYLOAD_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    TOOLS_CALLED_FIELD_NUMBER: _builtins.int
     WALL_MS_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     TOTAL_USAGE_FIELD_NUMBER: _builtins.int
@@ -445,6 +466,10 @@ class RunResult(_message.Message):
         """Why it failed."""
 
     @_builtins.property
+    def tools_called(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """How often it called each tool, by its model or through a framework's adapter. It has up to 100 names."""
+
+    @_builtins.property
     def usage(self) -> Global___Usage:
         """What the run itself spent."""
 
@@ -471,6 +496,7 @@ class RunResult(_message.Message):
         state_payload: _payload_pb2.Payload | None = ...,
         error: Global___Error | None = ...,
         tool_calls: _builtins.int = ...,
+        tools_called: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         wall_ms: _builtins.int = ...,
         usage: Global___Usage | None = ...,
         total_usage: Global___Usage | None = ...,
@@ -481,7 +507,7 @@ class RunResult(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "final_text_blob", b"final_text_blob", "reused", b"reused", "state", b"state", "state_payload", b"state_payload", "structured", b"structured", "structured_payload", b"structured_payload", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "cleanup_skipped", b"cleanup_skipped", "error", b"error", "final_text", b"final_text", "final_text_blob", b"final_text_blob", "reused", b"reused", "run_id", b"run_id", "state", b"state", "state_payload", b"state_payload", "status", b"status", "stop_reason", b"stop_reason", "structured", b"structured", "structured_payload", b"structured_payload", "tool_calls", b"tool_calls", "total_usage", b"total_usage", "truncated", b"truncated", "unread_messages", b"unread_messages", "usage", b"usage", "wall_ms", b"wall_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "cleanup_skipped", b"cleanup_skipped", "error", b"error", "final_text", b"final_text", "final_text_blob", b"final_text_blob", "reused", b"reused", "run_id", b"run_id", "state", b"state", "state_payload", b"state_payload", "status", b"status", "stop_reason", b"stop_reason", "structured", b"structured", "structured_payload", b"structured_payload", "tool_calls", b"tool_calls", "tools_called", b"tools_called", "total_usage", b"total_usage", "truncated", b"truncated", "unread_messages", b"unread_messages", "usage", b"usage", "wall_ms", b"wall_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

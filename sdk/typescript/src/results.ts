@@ -34,6 +34,7 @@ export interface Result {
   state: DataObject;
   error?: RuntreeError;
   toolCalls: number;
+  toolsCalled: Record<string, number>;
   wallMs: number;
   usage: Usage;
   totalUsage: Usage;
@@ -59,6 +60,7 @@ export function toResult(result: pb.RunResult, source: Source): Result {
   return {
     ...{ runId, agent, stopReason, finalText, toolCalls, truncated, unreadMessages },
     status: toStatus(result.status),
+    toolsCalled: Object.fromEntries(Object.entries(result.toolsCalled).sort(([a], [b]) => (a < b ? -1 : 1))),
     cleanupSkipped: result.cleanupSkipped,
     structured: withFiles(fromPayload(result.structuredPayload), result.structuredPayload?.json, source),
     state: withFiles(fromObjectPayload(result.statePayload), result.statePayload?.json, source),

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from runtree.v1.event_pb2 import RunEvent
 from runtree_service.domain import jobs, workspace
-from runtree_service.domain.budgets import reservations, usage
-from runtree_service.domain.calls import calls, memory, requests, retries, state, text
+from runtree_service.domain.budgets import kept, reservations, usage
+from runtree_service.domain.calls import calls, memory, requests, retries, state, text, tool_counts
 from runtree_service.domain.children import family, limits, polling, turns
 from runtree_service.domain.commands import answers, claims
 from runtree_service.domain.forks import tally
@@ -26,8 +26,10 @@ CONCEPTS = (
     labels.APPLY,
     memory.APPLY,
     requests.APPLY,
+    tool_counts.APPLY,
     usage.APPLY,
     reservations.APPLY,
+    kept.APPLY,
     family.APPLY,
     polling.APPLY,
     transcript.APPLY,

@@ -16,6 +16,7 @@ from runtree_service.domain.budgets.usage import Spent, budget_of
 from runtree_service.domain.calls import memory, retries, text
 from runtree_service.domain.calls.calls import Call, Calls
 from runtree_service.domain.calls.state import State
+from runtree_service.domain.calls.tool_counts import ToolCounts
 from runtree_service.domain.children.polling import WAITING_MODES
 from runtree_service.domain.children.terms import cleanup_seconds
 from runtree_service.domain.children.turns import Turn, queue_reason
@@ -71,6 +72,8 @@ def _result(run: Run, status: RunStatus.ValueType, end: RunEnd, now: int) -> Run
         view.state_payload.CopyFrom(state)
     if Transcript in slices:
         view.tool_calls = run[Transcript].tool_calls
+    if ToolCounts in slices:
+        view.tools_called.update(run[ToolCounts])
     if Tally in slices:
         view.reused.CopyFrom(run[Tally].total)
     if mailbox.Mailbox in slices:

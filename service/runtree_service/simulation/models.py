@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 HOST = "model.invalid"
 DEFAULT = ModelTable(id="simulated:model", input_price=1, output_price=1, context_window=200_000)
 BYTES_PER_TOKEN = 4
+BUDGET_NOTE = re.compile(r"\n\n\[Budget left: [^\]]*\]\Z")  # Only `messages` has it.
 INLINE_FILE, FILE_TOKENS = re.compile(r'"data:[\w/]+;base64,[\w+/=]*"'), 1500  # An image or a PDF.
 
 
@@ -135,4 +136,5 @@ def _tokens(value: object) -> int:
 
 def _text(message: dict[str, Any]) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    return BUDGET_NOTE.sub("", text)

@@ -11,6 +11,7 @@ import "./guarded.js";
 import { agents } from "./helpers.js";
 import "./interpreter.js";
 import "./keeping.js";
+import "./keeping.js";
 import "./labelling.js";
 import "./lingering.js";
 import { loadAgents } from "./load.js";

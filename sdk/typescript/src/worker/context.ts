@@ -63,6 +63,7 @@ export class Context {
   #state?: { json: string };
   #reports = 0;
   #labelled = { labels: {} as Record<string, string>, number: 0 };
+  #timesKept = 0;
 
   /** The worker makes one for each run. */
   constructor(journal: Journal) {
@@ -302,6 +303,14 @@ export class Context {
       ([name, amount = 0]) => [name, BigInt(checkWhole(amount, name, 0))] as const,
     );
     this.#report({ case: "usage", value: Object.fromEntries(amounts) });
+  }
+
+  /** Keeps this share of the run's budget, from 0 to 1, for its own calls. No child can spend it. */
+  keepBack(share: number): void {
+    this.#refuseInsideStep();
+    if (!(typeof share === "number" && share >= 0 && share <= 1))
+      throw refusal("INVALID_FIELD", `must be between 0 and 1, not ${String(share)}`, "share");
+    this.#journal.report(action({ case: "keepBack", value: { share, number: ++this.#timesKept } }));
   }
 
   /** A copy of the run's durable state, which its result carries. Change it with `updateState`. */

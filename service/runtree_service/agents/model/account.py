@@ -46,6 +46,7 @@ class AgentAccount(Account):
         self.put_off: Reserve | None = None  # A request with files that found no room.
         self._reserved_ahead: Reserve | None = None
         self._load = load
+        self._run_out: attempts.RunOut | None = None
         self._permits = AsyncExitStack()
 
     async def __aenter__(self) -> None:
@@ -62,6 +63,8 @@ class AgentAccount(Account):
         await self._permits.aclose()
 
     async def reserve(self, request: Reserve) -> Grant:
+        if self._run_out:  # Or the request might go without its schema, as if the provider had refused that.
+            raise self._run_out
         ahead, self._reserved_ahead = self._reserved_ahead, None
         if not (ahead and _needs(ahead) == _needs(request)):
             self.close(SENT_AGAIN)
@@ -100,7 +103,11 @@ class AgentAccount(Account):
         await execution.caps.hold(execution.live, metering.to_hold(*call))
         if attempts.is_halted(execution.run):
             return False
-        grant = execution.decide(metering.reserve, *call[2:])
+        try:
+            grant = execution.decide(metering.reserve, *call[2:])
+        except attempts.RunOut as run_out:
+            self._run_out = run_out
+            raise
         if grant.HasField("error"):
             raise from_proto(grant.error)
         if grant.granted:

@@ -13,7 +13,7 @@ from runtree.metered.accounts import charging
 from runtree.v1.event_pb2 import Summarized
 from runtree.v1.run_pb2 import Error
 from runtree_service.agents import secrets
-from runtree_service.agents.model import attachments, discretion, history, images, inputs
+from runtree_service.agents.model import attachments, budget_notes, discretion, history, images, inputs
 from runtree_service.agents.model.account import UNSENT, AgentAccount
 from runtree_service.agents.model.choices import Choice
 from runtree_service.agents.model.failures import AttemptFailed
@@ -25,7 +25,7 @@ from runtree_service.domain.calls import retries
 from runtree_service.domain.calls import text as streamed
 from runtree_service.domain.calls.calls import MODEL_CALL
 from runtree_service.domain.commands.metering import OwnCall
-from runtree_service.domain.lifecycle import attempts, lifecycle, wall
+from runtree_service.domain.lifecycle import attempts, wall
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import ModelFacts
 from runtree_service.engine.running.execution import Execution
@@ -63,6 +63,7 @@ class ModelCaller:
     async def reply(self, request: Request, turn: int, max_tokens: float = math.inf) -> None:
         """Streams the model's next reply and records it, or raises."""
         response, account, cut_by, _ = await self._call(request, max_tokens, self._write)
+        budget_notes.remember(response, request.origin.budget_note)
         event = history.to_event(response, turn)
         event.cut_by = cut_by or ("error" if response.finish_reason == "content_filter" else "")
         try:  # Its text stands in the event twice, and the event has to fit a gRPC message.
@@ -85,7 +86,7 @@ class ModelCaller:
             account.close(Summarized(partial=True))
             needs = (self._last_reserved, facts, execution.rules)
             if cut_by == "daily_cap" or not execution.decide(attempts.ask_for_whole_reply, *needs):
-                execution.decide(lifecycle.exhaust, cut_by)
+                execution.decide(attempts.run_out, cut_by)
             await execution.cleared()
 
     async def _call(self, request: Request, cap: float, write: Write) -> Answer:
@@ -136,7 +137,10 @@ class ModelCaller:
     def _account(self, request: Request, choice: Choice, cap: float) -> AgentAccount:
         provider = choice.provider
         sent = inputs.to_record(request.messages, provider.tools_sent(request), request.origin)
-        facts = replace(choice.facts, max_output_tokens=int(min(choice.facts.max_output_tokens, cap)))
+        most = int(min(choice.facts.max_output_tokens, cap))
+        facts = replace(
+            choice.facts, max_output_tokens=most, min_output_tokens=min(request.least_output, most)
+        )
         call = OwnCall(provider.id, facts, sent, is_fallback=choice is not self._choices[0])
         size = attachments.total_bytes(request.messages)
         load = Load(provider.permits, self._files, size) if size else None

@@ -10,7 +10,7 @@ from runtree.agents.specs import Spec, poll_request, spawn_request
 from runtree.agents.talk import send_request
 from runtree.errors import RuntreeError, from_proto
 from runtree.v1.file_pb2 import File
-from runtree.v1.run_pb2 import Estimate
+from runtree.v1.run_pb2 import Budget, Estimate
 from runtree.v1.run_service_pb2 import PollChildrenRequest
 from runtree_service import schemas
 from runtree_service.agents.model import history
@@ -39,6 +39,7 @@ Collects children's answers: by default, all that you have not yet been shown. W
 nothing, so prefer one long wait to many short ones. It never cancels a child."""
 MESSAGE = "Corrects or informs a run of this tree that is still at work, such as a child in poll mode."
 RESULT = {"enum": ["text", "object"], "description": "text (default): a header and the reply. object: JSON."}
+AMOUNT = {"type": "integer", "minimum": 1, "maximum": 10**15}
 NAMES = {"type": "array", "items": {"type": "string"}}
 
 
@@ -51,6 +52,8 @@ def definitions(run: Run, rules: Rules, has_files: bool) -> list[ToolDefinition]
         params={"type": "object"},
         tools=NAMES | {"description": "Narrows the child's tools." + " Required." * policy.require_tools},
         max_wall_seconds={"type": "number"},
+        budget=_object([], max_tokens=AMOUNT, max_cost_micros=AMOUNT)
+        | {"description": "The most that it may spend, out of yours. A micro is a millionth of a dollar."},
         idempotency_key={"type": "string", "description": "Entries with one key are one child."},
         conversation={
             "type": "string",
@@ -210,10 +213,11 @@ class Delegation:
         if call.answer is None:
             self._execution.decide(polling.cut_short)
 
-    async def collect(self, label: str, children: Sequence[Run], room: ReplyLimits) -> ToolResult:
-        return await self._tell(
-            await self._poll(label, poll_request([child.id for child in children], None, "all")), room
-        )
+    async def collect(
+        self, label: str, children: Sequence[Run], room: ReplyLimits, seconds: float | None = None
+    ) -> ToolResult:
+        request = poll_request([child.id for child in children], seconds, "all")
+        return await self._tell(await self._poll(label, request), room)
 
     async def _poll(self, label: str, request: PollChildrenRequest) -> list[Run]:
         # After a crash the poll may be there already, with its deadline running.
@@ -238,7 +242,9 @@ def _spec(entry: dict[str, Any], files: Mapping[str, File]) -> Spec | str:
     if unknown := [each for each in entry.get("files", ()) if each not in files]:
         return f"files: you have no file with the id {unknown[0][:100]!r}"
     try:
-        spec = Spec(**{name: value for name, value in entry.items() if name != "files"})
+        spec = Spec(**{name: value for name, value in entry.items() if name not in ("files", "budget")})
+        if limits := entry.get("budget"):  # JSON Schema counts 5.0 as an integer, and protobuf does not.
+            spec.proto.budget.CopyFrom(Budget(**{name: int(limit) for name, limit in limits.items()}))
         spec.proto.files.extend(files[each] for each in entry.get("files", ()))
         return spec
     except (RuntreeError, ValueError, OverflowError) as error:

@@ -9,7 +9,7 @@ from pydantic_ai import messages as m
 from pydantic_ai.tools import ToolDefinition
 
 from runtree.v1.event_pb2 import ModelInput, ModelSetup
-from runtree_service.agents.model import history, images, tidy
+from runtree_service.agents.model import budget_notes, excerpts, history, images, tidy
 from runtree_service.domain.tree.run import Run
 
 Plain = dict[str, Any]
@@ -23,7 +23,9 @@ def messages(run: Run, earlier_turns: Sequence[m.ModelMessage], origin: ModelInp
     shown = history.own(run, size) if origin.trial else history.of(run, earlier_turns, size)
     if origin.without_images:
         shown = images.without(shown, images.UNSEEN)
-    return tidy.tidied(shown) if origin.tidied else shown
+    if origin.HasField("excerpts"):
+        shown = excerpts.of(shown, origin.excerpts, history.prompt(run))
+    return budget_notes.added(tidy.tidied(shown), origin.budget_note) if origin.tidied else shown
 
 
 def to_record(

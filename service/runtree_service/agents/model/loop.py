@@ -17,10 +17,20 @@ from runtree.v1.run_service_pb2 import FinishRunRequest
 from runtree.values import from_payload, to_payload
 from runtree_service import schemas
 from runtree_service.agents.markdown import ModelAgent
-from runtree_service.agents.model import attachments, clients, history, images, inputs, own_tools, structured
+from runtree_service.agents.model import (
+    attachments,
+    budget_notes,
+    clients,
+    history,
+    images,
+    inputs,
+    own_tools,
+    structured,
+)
 from runtree_service.agents.model.at_hand import having, whole
 from runtree_service.agents.model.caller import ModelCaller
 from runtree_service.agents.model.choices import Choices
+from runtree_service.agents.model.closing import RUN_OUT, Closing
 from runtree_service.agents.model.file_loading import FileLoader
 from runtree_service.agents.model.history import BYTES_PER_TOKEN
 from runtree_service.agents.model.memory import Memory
@@ -33,7 +43,7 @@ from runtree_service.agents.model.toolbox import Toolbox
 from runtree_service.agents.model.window import Stated, Window
 from runtree_service.agents.model_book import ModelBook
 from runtree_service.agents.tools.tool import Tool
-from runtree_service.domain.budgets import reservations
+from runtree_service.domain.budgets import kept, reservations
 from runtree_service.domain.commands import rehearsals
 from runtree_service.domain.forks import messages, turns
 from runtree_service.domain.lifecycle import attempts, lifecycle
@@ -50,6 +60,8 @@ FULL, ALWAYS_FREE = 0.8, 0.3
 INTERRUPTED = Error(reason="INTERRUPTED", message="a message cut the call short")
 AGAIN = "Your reply was cut off. Give it again, in full."
 EMPTY = "Your reply was empty. Go on, or give your answer."
+REFUSED = "Your answer was refused: {}. Reply again, with only the JSON."
+BUDGETS = ("token_budget", "cost_budget", "daily_cap")
 FENCED = re.compile(r"```(?:json)?\s*(.*)```", re.DOTALL)
 CLOSING = "You can call no more tools. Give your best final answer now, and say what is unfinished."
 CUT_SHORT = {
@@ -110,6 +122,7 @@ class Loop:
         self._window = window
         self._reply_bytes = int(window.tokens * settings.reply_share) * BYTES_PER_TOKEN
         self._summariser = Summariser(self._run, caller, window, self._reply_bytes, settings)
+        self._closing = Closing(execution, toolbox.delegation, caller.facts)
         self._shows_images = True
         self._earlier_turns: list[ModelMessage] = []
 
@@ -127,12 +140,50 @@ class Loop:
             inherited = history.inherited(self._run, self._earlier_turns, self._reply_bytes)
             if files := [*attachments.of(inherited), *self._run.terms.spec.files]:
                 self._toolbox.offer_files(files)
+            if self._agent.closing_turn:
+                self._closing.keep_back()
         while not self._run.done:
-            await self._move()
+            try:
+                await self._move()
+            except attempts.RunOut as run_out:
+                await self._run_out(run_out.stop_reason)
+
+    async def _run_out(self, stop_reason: str) -> None:
+        closing = self._closing
+        if not closing.stop_reason:
+            await closing.begin(stop_reason, lambda: self._room(self._responses()[-1], 1))
+        elif not closing.ask_for_less(self._request(True).messages):
+            self._execution.decide(lifecycle.exhaust, closing.stop_reason)
+
+    async def _close(self, last: ModelResponded) -> None:
+        """Ends the run after the reply of its closing turn. Only an answer of no use earns another."""
+        execution, stop_reason = self._execution, self._closing.stop_reason
+        if last.cut_by:
+            error = Error(reason="REPLY_CUT", message=CUT_SHORT[last.cut_by])
+            return execution.decide(lifecycle.fail, error, stop_reason)
+        again = RUN_OUT
+        try:
+            if last.text.strip() and not last.tool_calls:
+                ending = self._answer(last.text), execution.rules, stop_reason
+                return await schemas.patiently(lambda: execution.decide(lifecycle.close, *ending))
+        except InvalidRequest as error:
+            again = REFUSED.format(error)
+        if not self._may_repair():
+            return execution.decide(lifecycle.exhaust, stop_reason)
+        for call in self._pending(last):
+            self._toolbox.fail(call, "not run: the budget has run out")
+        return execution.decide(transcript.add, prompted=Prompted(text=again, repair=True))
+
+    def _responses(self) -> list[ModelResponded]:
+        events = self._run[Transcript].events
+        return [event.model_responded for event in events if event.HasField("model_responded")]
+
+    def _pending(self, last: ModelResponded) -> list[ToolCall]:
+        done = {event.tool_finished.id for event in self._run[Transcript].events}
+        return [call for call in last.tool_calls if call.id not in done]
 
     async def _move(self) -> None:
-        events = self._run[Transcript].events
-        responses = [event.model_responded for event in events if event.HasField("model_responded")]
+        events, responses = self._run[Transcript].events, self._responses()
         closed = any(event.prompted.closing for event in events)
         is_followed = self._run.is_forked and not self._run.terms.rehearsal
         if is_followed and self._execution.decide(turns.follow):
@@ -140,9 +191,10 @@ class Loop:
         if not events or events[-1].HasField("prompted"):
             return await self._ask(len(responses) + 1, closing=closed)
         last, out_of_turns = responses[-1], len(responses) >= self._agent.max_iterations
-        done = {event.tool_finished.id for event in events}
-        pending = [call for call in last.tool_calls if call.id not in done]
-        if last.cut_by:
+        pending = self._pending(last)
+        if self._closing.stop_reason and last.cut_by != transcript.FILTERED:
+            await self._close(last)
+        elif last.cut_by:
             await self._after_cut(last, pending)
         elif pending and out_of_turns:
             for call in pending:
@@ -173,11 +225,14 @@ class Loop:
                 caller.facts,
                 execution.rules,
             )
+        closes = last.cut_by in BUDGETS and kept.is_for_closing(self._run)
+        for call in pending if may_go_on or closes else ():
+            self._toolbox.fail(call, "not run: the reply was cut off")
         if may_go_on:
-            for call in pending:
-                self._toolbox.fail(call, "not run: the reply was cut off")
             again = Prompted(text=AGAIN, repair=last.cut_by == "max_output_tokens")
             execution.decide(transcript.add, prompted=again)
+        elif closes:
+            await self._run_out(last.cut_by)
         else:
             execution.decide(
                 lifecycle.fail, Error(reason="REPLY_CUT", message=CUT_SHORT[last.cut_by]), last.cut_by
@@ -211,7 +266,7 @@ class Loop:
             except InvalidRequest as error:
                 if not (may_go_on and self._may_repair()):
                     raise
-                prompt.text = f"Your answer was refused: {error}. Reply again, with only the JSON."
+                prompt.text = REFUSED.format(error)
                 prompt.repair = True
         if closing:
             prompt.text = f"{prompt.text}\n\n{CLOSING}".lstrip()
@@ -303,6 +358,8 @@ class Loop:
             interrupt.reschedule(0)
 
     async def _shorten(self, must: bool) -> bool:
+        if self._closing.stop_reason:  # A summary would spend what the answer needs.
+            return must and self._closing.ask_for_less(self._request(True).messages)
         return await self._summariser.shorten(self._earlier_turns, must, self._origin())
 
     def _request(self, closing: bool, trial: bool = False) -> Request:
@@ -315,11 +372,13 @@ class Loop:
         )
         origin = self._origin()
         origin.tidied, origin.trial, origin.without_images = True, trial, not self._shows_images
+        origin.budget_note = budget_notes.for_now(self._execution.live.tree, self._run)
+        if self._closing.excerpts:
+            origin.excerpts.CopyFrom(self._closing.excerpts)
         shown = inputs.messages(self._run, self._earlier_turns, origin)
         shown = shown if self._agent.reads_files else attachments.only_listed(shown)
-        return Request(
-            system + shown, self._toolbox.definitions, closing, origin, structured.wanted(self._run)
-        )
+        wanted, least = structured.wanted(self._run), self._closing.least_output()
+        return Request(system + shown, self._toolbox.definitions, closing, origin, wanted, least_output=least)
 
     def _origin(self) -> ModelInput:
         return ModelInput(as_of_sequence=self._execution.live.tree.version, reply_bytes=self._reply_bytes)

@@ -44,6 +44,7 @@ class Request:
     closing: bool  # The tools may no longer be called.
     origin: ModelInput  # How the messages follow from the log.
     wanted: structured.Wanted | None = None
+    least_output: int = 0  # A budget may not lower its cap below this.
 
 
 class Provider:

@@ -1,6 +1,7 @@
 """Children's answers, written for a parent model and cut to fit its context window."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from runtree_service.domain.tree.run import Run
 # A header with the note that marks a cut, in bytes.
 TEXT_OVERHEAD, OBJECT_OVERHEAD = 260, 640
 MIN_ROOM = 256
+TOOLS_CHARS = 200  # For the tools in a header.
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,11 @@ def tell(
     overhead = OBJECT_OVERHEAD if as_object else TEXT_OVERHEAD
     texts = [_body(entry, as_object, offset) for entry in entries]
     count = len(entries)
+    listed = [] if as_object else [_tools(e.result) for e in entries if isinstance(e, Run) and e.result]
+    room = ReplyLimits(room.each, max(room.total - sum(map(len, listed)), room.total // 2))
     if sum(_bytes(text) + overhead // 3 for text in texts) > room.total:
         count = min(count, max(1, room.total // (2 * overhead)))
-    limit = min(room.each, _fair_share([_bytes(text) for text in texts[:count]], room.total, overhead))
+    limit = min(room.each, fair_share([_bytes(text) for text in texts[:count]], room.total, overhead))
     write = _as_object if as_object else _as_text
     blocks = [write(entry, limit, offset) for entry in entries[:count]]
     if count < len(entries):
@@ -68,7 +72,7 @@ def _bytes(text: str) -> int:
     return len(text.encode())
 
 
-def _fair_share(sizes: list[int], total: int, overhead: int) -> int:
+def fair_share(sizes: list[int], total: int, overhead: int) -> int:
     """The largest limit under which all fit: short replies leave their room to long ones."""
     if sum(sizes) + len(sizes) * overhead // 3 <= total:
         return max(sizes, default=0)
@@ -111,7 +115,16 @@ def _as_text(entry: Run | str, limit: int, offset: int) -> str:
     if entry.status != RUN_STATUS_COMPLETED:
         header += " partial"
     page, note = _page(entry.result, limit, offset)
-    return f"{header}]\n{page}" + (f"\n[{note}]" if note else "")
+    return f"{header}{_tools(entry.result)}]\n{page}" + (f"\n[{note}]" if note else "")
+
+
+def _tools(result: RunResult) -> str:
+    """The most used first. A child's model may have made a name up, so it cannot end the header."""
+    counts = sorted(result.tools_called.items(), key=lambda each: (-each[1], each[0]))
+    listed = ",".join(f"{re.sub(r'[^a-zA-Z0-9_.-]', '_', name)}:{count}" for name, count in counts)
+    if len(listed) > TOOLS_CHARS:
+        listed = listed[:TOOLS_CHARS].rpartition(",")[0] + ",..."
+    return listed and f" tools={listed}"
 
 
 def _as_object(entry: Run | str, limit: int, offset: int) -> str:
@@ -152,6 +165,7 @@ def _fields(result: RunResult) -> dict[str, Any]:
         "error": {name: text for name, text in MessageToDict(result.error).items() if name != "traceback"}
         or None,
         "tool_calls": result.tool_calls,
+        "tools_called": dict(sorted(result.tools_called.items())),
         "wall_ms": result.wall_ms,
         **usages,
     }

@@ -244,6 +244,9 @@ class Toolbox:
             arguments = _without_nulls(arguments)
             if isinstance(arguments.get("agents"), list):
                 arguments["agents"] = [_without_nulls(entry) for entry in arguments["agents"]]
+                for entry in arguments["agents"]:
+                    if isinstance(entry, dict) and "budget" in entry:
+                        entry["budget"] = _without_nulls(entry["budget"])
         schemas.validate(arguments, offered[call.name], "arguments")
         if self._delegates(call):  # In a fork, a reused transcript has the original's ids.
             today = partial(originals.counterpart, self._execution.run)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from runtree.days import day_of
 from runtree.v1.run_pb2 import Usage
-from runtree_service.domain.budgets import reservations
+from runtree_service.domain.budgets import kept, reservations
 from runtree_service.domain.rules.rules import ModelFacts, Rules
 from runtree_service.domain.rules.tenants import DailyCap
 from runtree_service.domain.tree.run import Run
@@ -27,15 +27,25 @@ def worst_case(
     tree: Tree, run: Run, input_tokens: int, model: ModelFacts, rules: Rules
 ) -> tuple[Usage | None, str]:
     """As under budgets alone, but also within what the cap has left."""
-    cap = of(run, rules)
-    left = max(cap.left(day_of(tree.now)), 0) if cap else math.inf
+    left = max(left_today(tree, rules) - withheld(tree, run, rules), 0)
     return reservations.worst_case(run, input_tokens, model, left)
 
 
-def take(tree: Tree, cost: int, rules: Rules) -> bool:
+def left_today(tree: Tree, rules: Rules) -> float:
+    cap = of(tree.root, rules)
+    return max(cap.left(day_of(tree.now)), 0) if cap else math.inf
+
+
+def withheld(tree: Tree, run: Run, rules: Rules) -> int:
+    """What the tree keeps back from this run. The store has to have room for that beside the run's call."""
+    left = left_today(tree, rules)
+    return 0 if left == math.inf else int(left - max(kept.open_to(run, tree.root, (math.inf, left))[1], 0))
+
+
+def take(tree: Tree, run: Run, cost: int, rules: Rules) -> bool:
     """False means that the store does not hold so much for the tree."""
     if of(tree.root, rules):
-        if cost > tree.root[Spare].cost:
+        if cost and cost + withheld(tree, run, rules) > tree.root[Spare].cost:
             return False
         tree.root[Spare].cost -= cost
     return True

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from runtree.v1.event_pb2 import ReservationEnded, RunEvent
 from runtree.v1.run_pb2 import Error, Usage
-from runtree_service.domain.budgets import usage
+from runtree_service.domain.budgets import kept
 from runtree_service.domain.rules.rules import ModelFacts
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Apply, Tree
@@ -42,7 +42,7 @@ def worst_case(
     The cap ignores what others have reserved: most of that comes back, so waiting for it
     is better than cutting a reply short. None means that no wait could make the call fit.
     """
-    tokens_left, cost_left = usage.remaining(run)
+    tokens_left, cost_left = kept.spendable(run)
     cost_left, cost_limit = min((cost_left, "cost_budget"), (left_today, "daily_cap"))
     cap, tightest = model.max_output_tokens, ""
     if tokens_left - input_tokens < cap:
@@ -69,7 +69,7 @@ def least_output(model: ModelFacts) -> int:
 
 def fits(run: Run, wanted: Usage) -> bool:
     for above in run.lineage():
-        (tokens, cost), reserved = usage.left_of(above), above[Reserved]
+        (tokens, cost), reserved = kept.open_to(run, above), above[Reserved]
         if wanted.input_tokens + wanted.output_tokens > tokens - reserved.tokens:
             return False
         if wanted.cost_micros > cost - reserved.cost:

@@ -4,7 +4,7 @@ from runtree.v1 import talk_pb2 as pb
 from runtree.v1.payload_pb2 import Payload
 from runtree.v1.run_pb2 import Budget
 from runtree.values import EXACT_BELOW, from_payload, to_payload
-from runtree_service.domain.budgets import usage
+from runtree_service.domain.budgets import kept, usage
 from runtree_service.domain.questions import questions
 from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.tree.run import Run
@@ -23,7 +23,7 @@ def ask_for(tree: Tree, run: Run, needed: tuple[float, float], rules: Rules) -> 
 
     False means that there is none, or that one of them cannot be raised, so that asking is no use.
     """
-    short = [(above, fields) for above in run.lineage() if (fields := _lacking(above, needed))]
+    short = [(above, fields) for above in run.lineage() if (fields := _lacking(run, above, needed))]
     if not (short and all(_may_ask(above, fields) for above, fields in short)):
         return False
     owner, fields = short[-1]
@@ -31,7 +31,9 @@ def ask_for(tree: Tree, run: Run, needed: tuple[float, float], rules: Rules) -> 
     if any(highest[field] <= getattr(budget, field) for field in fields):
         return False
     if not is_awaited(run):
-        questions.raise_question(tree, owner, _question(owner, fields, needed, highest), rules)
+        questions.raise_question(
+            tree, owner, _question(owner, fields, kept.open_to(run, owner), needed, highest), rules
+        )
     return True
 
 
@@ -44,10 +46,9 @@ def raised(run: Run, question: pb.Question, value: Payload) -> Budget:
     return budget
 
 
-def _lacking(run: Run, needed: tuple[float, float]) -> list[str]:
-    return [
-        field for field, left, need in zip(FIELDS, usage.left_of(run), needed, strict=True) if left < need
-    ]
+def _lacking(run: Run, above: Run, needed: kept.Amounts) -> list[str]:
+    lefts = kept.open_to(run, above)
+    return [field for field, left, need in zip(FIELDS, lefts, needed, strict=True) if left < need]
 
 
 def _may_ask(run: Run, fields: list[str]) -> bool:
@@ -73,11 +74,11 @@ def _highest(run: Run) -> dict[str, int]:
 
 
 def _question(
-    run: Run, fields: list[str], needed: tuple[float, float], highest: dict[str, int]
+    run: Run, fields: list[str], lefts: kept.Amounts, needed: kept.Amounts, highest: dict[str, int]
 ) -> pb.Question:
     budget, first = usage.budget_of(run), run.terms.spec.budget
     proposal, properties = {}, {}
-    for field, left, need in zip(FIELDS, usage.left_of(run), needed, strict=True):
+    for field, left, need in zip(FIELDS, lefts, needed, strict=True):
         if 0 < (now := getattr(budget, field)) < highest[field]:
             properties[field] = {
                 "type": "integer",

@@ -7,7 +7,7 @@ from runtree_service.domain.budgets import caps, reservations, usage
 from runtree_service.domain.calls import calls, memory, retries, state, text
 from runtree_service.domain.children import polling
 from runtree_service.domain.children.estimates import History
-from runtree_service.domain.commands import metering, rehearsals, spawning
+from runtree_service.domain.commands import keeping, metering, rehearsals, spawning
 from runtree_service.domain.forks import calls as reuse
 from runtree_service.domain.forks import tally
 from runtree_service.domain.lifecycle import attempts, continuing, effects, lifecycle, parking, wall
@@ -99,6 +99,8 @@ def _act(tree: Tree, run: Run, action: Action, rules: Rules, past: History) -> N
             state.replace(tree, run, action.state_payload, rules, action.report)
         case "label":
             labels.label(tree, run, action.label, rules)
+        case "keep_back":
+            keeping.keep_back(tree, run, action.keep_back, rules)
         case "remember":
             memory.remember(tree, run, action.remember, rules)
         case "attempt":

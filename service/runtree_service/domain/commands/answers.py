@@ -8,9 +8,10 @@ from runtree.v1.run_pb2 import Error
 from runtree.v1.run_service_pb2 import AnswerQuestionRequest
 from runtree.values import from_payload
 from runtree_service import schemas
-from runtree_service.domain.budgets import top_ups, usage
+from runtree_service.domain.budgets import kept, top_ups, usage
 from runtree_service.domain.children import holds
 from runtree_service.domain.children.family import Family
+from runtree_service.domain.commands import keeping
 from runtree_service.domain.lifecycle import lifecycle, parking
 from runtree_service.domain.questions import questions
 from runtree_service.domain.questions.questions import Asked
@@ -34,6 +35,8 @@ def answer(tree: Tree, run: Run, request: AnswerQuestionRequest, user: str, rule
             parking.answer(tree, run, given)
         else:
             _settle(tree, run, asked, given)
+        if asked.question.kind == pb.QUESTION_KIND_BUDGET and given.verdict == pb.VERDICT_APPROVED:
+            keeping.keep_up(tree, run, rules)
         return given
     first = asked.answer
     if first.verdict in (pb.VERDICT_EXPIRED, pb.VERDICT_WITHDRAWN):
@@ -118,7 +121,7 @@ def _settle(tree: Tree, run: Run, asked: Asked, given: pb.Answer) -> None:
 def _stop_overspenders(tree: Tree, run: Run) -> None:
     """Runs that spent fail, as they would have with no question. Others do at their next attempt."""
     for each in list(run.subtree()):
-        if not each.done and each[usage.Spent].own.ByteSize() and (budget := usage.overspent(each)):
+        if not each.done and each[usage.Spent].own.ByteSize() and (budget := kept.overspent(each)):
             lifecycle.exhaust(tree, each, budget)
 
 

@@ -75,7 +75,9 @@ def to_hold(tree: Tree, run: Run, action: Action, rules: Rules, own: OwnCall | N
     if not caps.of(run, rules) or run.done or action.reserve.id in run[reservations.Reserved].own:
         return 0
     worst = _worst_case(tree, run, action, rules, own)
-    return worst.cost_micros if worst and reservations.fits(run, worst) else 0
+    if not (worst and worst.cost_micros and reservations.fits(run, worst)):
+        return 0
+    return worst.cost_micros + caps.withheld(tree, run, rules)
 
 
 def settle(tree: Tree, run: Run, request: Settle, rules: Rules) -> None:
@@ -174,7 +176,7 @@ def _checked(
         _require_bounds(run, request, model, facts, rules)
         if request.has_documents:
             read = _bound_with_documents(run, request, model, facts, rules)
-    most, least = facts.cost, request.min_output_tokens
+    most, least = facts.cost, max(request.min_output_tokens, facts.min_output_tokens)
     if most and (times := tree.root[Surcharges].by_model.get(model)):
         facts = replace(facts, cost=lambda read, written: most(read, written) * times)
     cap = max(request.max_output_tokens or facts.max_output_tokens, least)

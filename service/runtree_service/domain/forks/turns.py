@@ -34,6 +34,7 @@ class Turns:
         self.said: list[int] = []  # The sequences of its responses and prompts.
         self.last_prompted = self.failed_at = self.events_seen = 0
         self._paying: Turn | None = None
+        self._has_run_out = False
         self.read(events)
 
     def read(self, events: Iterable[ev.RunEvent]) -> None:
@@ -45,7 +46,9 @@ class Turns:
                     turn.results[event.tool_finished.id] = event
                 case "prompted":
                     self.said.append(event.sequence)
-                    self.last_prompted = event.sequence
+                    # A closing turn does not make up for the reply that a budget cut before it.
+                    self._has_run_out |= bool(event.prompted.stop_reason)
+                    self.last_prompted = self.last_prompted if self._has_run_out else event.sequence
                     (turn.given if event.prompted.message_sequences else turn.prompts).append(event)
                 case "summarized":
                     turn.given.append(event)

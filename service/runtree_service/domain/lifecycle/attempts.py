@@ -4,7 +4,7 @@ import math
 
 from runtree.errors import RuntreeError
 from runtree.v1.run_pb2 import Usage
-from runtree_service.domain.budgets import caps, reservations, top_ups, usage
+from runtree_service.domain.budgets import caps, kept, reservations, top_ups
 from runtree_service.domain.calls import text
 from runtree_service.domain.calls.calls import Calls, Key
 from runtree_service.domain.calls.retries import Retries
@@ -13,6 +13,14 @@ from runtree_service.domain.questions import secrets
 from runtree_service.domain.rules.rules import ModelFacts, Rules
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
+
+
+class RunOut(RuntreeError):
+    """A model agent's call does not fit, and its loop is to decide what follows."""
+
+    def __init__(self, stop_reason: str) -> None:
+        super().__init__(stop_reason.upper(), "the call does not fit")
+        self.stop_reason = stop_reason
 
 
 def admit(
@@ -48,9 +56,7 @@ def would_admit(tree: Tree, run: Run, rules: Rules) -> bool:
     """Whether `admit` would now say yes to any step, and record nothing."""
     if run.terms.rehearsal:
         return False
-    return not (
-        is_halted(run) or tree.is_full(rules.limits) or usage.overspent(run) or run[text.Text].writers
-    )
+    return not (is_halted(run) or tree.is_full(rules.limits) or kept.overspent(run) or run[text.Text].writers)
 
 
 def enforce_limits(tree: Tree, run: Run, rules: Rules) -> None:
@@ -61,7 +67,7 @@ def enforce_limits(tree: Tree, run: Run, rules: Rules) -> None:
         lifecycle.fail(tree, run, error.to_proto())
     if (
         run.result is None
-        and (budget := usage.overspent(run))
+        and (budget := kept.overspent(run))
         and not top_ups.ask_for(tree, run, (0, 0), rules)
     ):
         lifecycle.exhaust(tree, run, budget)
@@ -75,19 +81,26 @@ def find_room(tree: Tree, run: Run, input_tokens: int, model: ModelFacts, rules:
     if reserved is not None:
         return (
             reserved
-            if reservations.fits(run, reserved) and caps.take(tree, reserved.cost_micros, rules)
+            if reservations.fits(run, reserved) and caps.take(tree, run, reserved.cost_micros, rules)
             else None
         )
     needed = _price(input_tokens, reservations.least_output(model), model)
-    if tightest == "daily_cap" or not top_ups.ask_for(tree, run, needed, rules):
-        lifecycle.exhaust(tree, run, tightest)
+    if tightest == "daily_cap" or kept.of(run).closing_for or not top_ups.ask_for(tree, run, needed, rules):
+        run_out(tree, run, tightest)
     return None
+
+
+def run_out(tree: Tree, run: Run, stop_reason: str) -> None:
+    """Ends the run, unless it has kept something back for a closing turn."""
+    if kept.is_for_closing(run):
+        raise RunOut(stop_reason)
+    lifecycle.exhaust(tree, run, stop_reason)
 
 
 def ask_for_whole_reply(tree: Tree, run: Run, input_tokens: int, model: ModelFacts, rules: Rules) -> bool:
     """After a budget cut a reply short. False means that it cannot be raised."""
     needed = _price(input_tokens, model.max_output_tokens, model)
-    has_room = all(left >= need for left, need in zip(usage.remaining(run), needed, strict=True))
+    has_room = all(left >= need for left, need in zip(kept.spendable(run), needed, strict=True))
     return run.under_asking_budget and (has_room or top_ups.ask_for(tree, run, needed, rules))
 
 

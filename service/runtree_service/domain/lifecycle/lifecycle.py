@@ -37,6 +37,24 @@ def finish(
             raise refusal("INVALID_FIELD", "give an answer or an error, not both", "error")
         fail(tree, run, agent_error(request.error), cleans_up=False)
         return
+    end = _answered(run, request, rules, stop_reason)
+    if run.paused or family.must_outlast_children(run):
+        reservations.abandon(tree, run, ABORTED)
+        questions.withdraw_those_of_code(tree, run)
+        tree.record(run, returned=end)
+    else:
+        _end(tree, run, "completed", end)
+
+
+def close(tree: Tree, run: Run, answer: FinishRunRequest, rules: Rules, stop_reason: str) -> None:
+    """Ends a run whose budget has run out, with the answer of its closing turn."""
+    run.require_live()
+    end = _answered(run, answer, rules, stop_reason)
+    end.error.CopyFrom(_used_up(stop_reason))
+    _end(tree, run, "failed", end)
+
+
+def _answered(run: Run, request: FinishRunRequest, rules: Rules, stop_reason: str) -> ev.RunEnd:
     limit = rules.limits.max_result_bytes
     text_bytes = len(request.final_text.encode())
     checks.size(text_bytes, limit, "final_text")
@@ -47,12 +65,7 @@ def finish(
         end.structured_payload.CopyFrom(request.structured_payload)
     if run.terms.spec.HasField("output_schema_payload"):
         schemas.validate(structured, from_payload(run.terms.spec.output_schema_payload), "structured")
-    if run.paused or family.must_outlast_children(run):
-        reservations.abandon(tree, run, ABORTED)
-        questions.withdraw_those_of_code(tree, run)
-        tree.record(run, returned=end)
-    else:
-        _end(tree, run, "completed", end)
+    return end
 
 
 def agent_error(error: pb.Error) -> pb.Error:
@@ -68,10 +81,14 @@ def fail(tree: Tree, run: Run, error: pb.Error, stop_reason: str = "error", clea
 
 
 def exhaust(tree: Tree, run: Run, stop_reason: str) -> None:
+    fail(tree, run, _used_up(stop_reason), stop_reason)
+
+
+def _used_up(stop_reason: str) -> pb.Error:
     message = f"the {stop_reason.replace('_', ' ')} of this run or of an ancestor is used up"
     if stop_reason == "daily_cap":
         message = "the tenant's max_cost_micros_per_day is used up, until midnight UTC"
-    fail(tree, run, pb.Error(reason=stop_reason.upper(), message=message), stop_reason)
+    return pb.Error(reason=stop_reason.upper(), message=message)
 
 
 def time_out(tree: Tree, run: Run) -> None:
