@@ -43,7 +43,7 @@ async def test_tree_size_alone_stops_a_model_that_always_spawns(runs, provider):
 
 @each_budget
 async def test_a_budget_alone_stops_a_model_that_always_spawns(runs, provider, limit, stop_reason):
-    amount = 9000 if limit == "max_tokens" else 19_000
+    amount = 16_000 if limit == "max_tokens" else 34_000
     _, run_ids, refusals = await breed(runs, provider, 1, budget=Budget(**{limit: amount}))
     result = await runs.handle(run_ids[-1]).result()
     assert (result.status, result.stop_reason, refusals) == (Status.FAILED, stop_reason, set())

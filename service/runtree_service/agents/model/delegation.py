@@ -10,7 +10,7 @@ from runtree.agents.specs import Spec, poll_request, spawn_request
 from runtree.agents.talk import send_request
 from runtree.errors import RuntreeError, from_proto
 from runtree.v1.file_pb2 import File
-from runtree.v1.run_pb2 import Budget, Estimate
+from runtree.v1.run_pb2 import Estimate
 from runtree.v1.run_service_pb2 import PollChildrenRequest
 from runtree_service import schemas
 from runtree_service.agents.model import history
@@ -243,8 +243,8 @@ def _spec(entry: dict[str, Any], files: Mapping[str, File]) -> Spec | str:
         return f"files: you have no file with the id {unknown[0][:100]!r}"
     try:
         spec = Spec(**{name: value for name, value in entry.items() if name not in ("files", "budget")})
-        if limits := entry.get("budget"):  # JSON Schema counts 5.0 as an integer, and protobuf does not.
-            spec.proto.budget.CopyFrom(Budget(**{name: int(limit) for name, limit in limits.items()}))
+        for name, limit in entry.get("budget", {}).items():
+            setattr(spec.proto.budget, name, int(limit))  # JSON Schema counts 5.0 as an integer.
         spec.proto.files.extend(files[each] for each in entry.get("files", ()))
         return spec
     except (RuntreeError, ValueError, OverflowError) as error:

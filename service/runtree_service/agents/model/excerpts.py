@@ -23,9 +23,9 @@ def of(messages: Sequence[m.ModelMessage], how: Excerpts, prompt: m.ModelMessage
     task = [_text_of(part) for part in prompt.parts]
     replies = [at for at, message in enumerate(messages) if isinstance(message, m.ModelResponse)]
     start = replies[-1] if how.only_new and replies else 0
-    rest = messages[start:]
-    if how.chars <= MIN_CHARS:
-        rest = attachments.only_listed(images.without(rest, NO_IMAGES)) if replies else rest
+    rest: Sequence[Any] = messages[start:]
+    if how.chars <= MIN_CHARS and replies:  # Without a reply, it has yet to read its files.
+        rest = attachments.only_listed(images.without(rest, NO_IMAGES))
     cut = (replace(each, parts=[_part(part, how.chars, task) for part in each.parts]) for each in rest)
     return [*messages[:start], *cut]
 
