@@ -56,7 +56,7 @@ async def test_five_reviews_run_in_parallel_and_the_lead_sums_them_up(example, p
     provider.script = script
     async with example("code-review") as client:
         result = await client.run("lead", "Review the error handling.")
-    assert len(re.findall(r'status=completed\]\nIt opens with .*"""', result.final_text)) == 5
+    assert len(re.findall(r'tools=Read:1\]\nIt opens with .*"""', result.final_text)) == 5
     assert figures(result.total_usage)[:2] == provider.ledger[:2]
 
 
