@@ -128,6 +128,7 @@ async def open_stage(file, project=None):
         provider, shop = stack.enter_context(StrictProvider(obediently)), stack.enter_context(Shop())
         provider.can_answer_whole = True
         provider.settings["models"]["house"]["context_window"] = SMALL_WINDOW
+        provider.settings["providers"]["via-anthropic"]["prompt_caching"] = True
         settings = provider.settings | {"listen": "127.0.0.1:0", "max_recoveries": 100}
         if file.suffix == ".py":
             module = importlib.import_module(f"tests.adapters.agents.{file.stem}")

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import pytest_asyncio
 
-from runtree import Budget, Status
+from runtree import Budget, Spec, Status
 from runtree.v1.talk_pb2 import QUESTION_KIND_TOOL
 from runtree.values import from_payload
 from runtree_service.agents.model.recollection import Recollection
@@ -314,3 +314,13 @@ async def test_a_rehearsal_asks_the_model_anew_and_takes_tools_and_approvals_fro
     for prompt, words in {"Go c": "look_up", "Go a a": "look_up", "Go $p": "refund"}.items():
         result = await stage.result(await rehearse_as(prompt))
         assert (result.stop_reason, words in result.error.message, stage.shop.calls) == ("diverged", True, [])
+
+
+async def test_siblings_that_share_a_long_prefix_read_it_from_the_cache(stage):
+    stage.provider.answer = lambda request: "Done."
+    root = await stage.sim.start("external")
+    specs = [Spec("assistant", "word " * 2000, params=stage.params("claude", stream=True))] * 5
+    await root.spawn(specs, mode="poll")
+    results = [await stage.result(stage.sim.handle(f"{root.run_id}.{n + 1}")) for n in range(len(specs))]
+    await root.finish()
+    assert sum(result.usage.cached_tokens > 2000 for result in results) >= 2  # Two may come too early.

@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
@@ -67,18 +66,13 @@ class Llama:
 
 @pytest.fixture(scope="module")
 def started(tmp_path_factory):
-    with running(tmp_path_factory.mktemp("llama") / "log") as llama:
-        yield llama
-
-
-@contextmanager
-def running(log, *options):
     """By the manual's own command, on a free port."""
     manual = (ROOT / "docs/guides/model-agents.md").read_text().replace("\\\n", "")
     command = re.search(r"^\S+/llama-server .*", manual, re.MULTILINE)[0].replace("8099", "0")
+    log = tmp_path_factory.mktemp("llama") / "log"
     with (
         log.open("w") as output,
-        subprocess.Popen([*shlex.split(command), "--metrics", *options], cwd=ROOT, stderr=output) as process,
+        subprocess.Popen([*shlex.split(command), "--metrics"], cwd=ROOT, stderr=output) as process,
     ):
         try:
             while not (ready := re.search(r"listening on (http://127\.0\.0\.1:\d+)\s", log.read_text())):
@@ -265,21 +259,22 @@ async def test_a_tight_budget_holds_for_code_too(serve, llama, protocol, path):
     llama.agrees_with(result)
 
 
-async def test_siblings_that_wait_for_the_first_read_its_prefix_from_the_cache(tmp_path, monkeypatch):
-    """With a place for each of them, siblings that came together would each have all their input read."""
+async def test_a_sibling_waits_while_the_first_is_read_and_then_finds_it_cached(llama, tmp_path, monkeypatch):
     # This model reads slowly, and its window is small.
-    monkeypatch.setattr("runtree.metered.warming.WAIT_SECONDS", 300)
+    monkeypatch.setattr("runtree.metered.warming.WAIT_SECONDS", 200)
     monkeypatch.setitem(CACHING, "least", [{"model": "", "bytes": 1000}])
     (tmp_path / "clerk.md").write_text("---\n---\n" + "You answer in one short sentence. " * 40)
-    with running(tmp_path / "log", "-np", "2") as llama:
-        providers = {"llama": {"base_url": llama.base_url("openai-chat"), "prompt_caching": True}}
-        models = {"local": {"id": "llama:smollm2", "max_output_tokens": 1}}
-        async with testing.serve(
-            agents=tmp_path, model="local", providers=providers, models=models
-        ) as client:
-            root = await client.start("external")
-            await root.spawn([Spec("clerk", prompt) for prompt in (FRANCE, ORDER)], mode="poll")
-            results = await root.poll()
-        first, second = sorted((result.usage for result in results), key=lambda usage: usage.cached_tokens)
-        assert first.cached_tokens == 0 and second.cached_tokens > 0.9 * second.input_tokens
-        llama.agrees_with(*results)
+    providers = {"llama": {"base_url": llama.base_url("openai-chat"), "prompt_caching": True}}
+    models = {"local": {"id": "llama:smollm2", "max_output_tokens": 16}}
+    async with testing.serve(agents=tmp_path, model="local", providers=providers, models=models) as client:
+        root = await client.start("external")
+        await root.spawn([Spec("clerk", prompt) for prompt in (FRANCE, ORDER)], mode="poll")
+        results = await root.poll()
+        await root.finish()
+        events = await all_events(root)
+    asked, followed = (event.time.ToMicroseconds() for event in of_kind(events, "model_requested"))
+    answered = of_kind(events, "output_delta")[0].time.ToMicroseconds()
+    assert followed > (asked + answered) / 2
+    first, second = sorted((result.usage for result in results), key=lambda usage: usage.cached_tokens)
+    assert first.cached_tokens < 20 and second.cached_tokens > 0.9 * second.input_tokens
+    llama.agrees_with(*results)

@@ -47,8 +47,9 @@ def refusal(body):
 class Lookup:
     """One request's use of `entries`, which has the tokens of each cached prefix."""
 
-    def __init__(self, entries, request, is_claude):
-        self._entries, self._request, self._is_claude = entries, request, is_claude
+    def __init__(self, entries, request, is_messages):
+        self._entries, self._request, self._is_messages = entries, request, is_messages
+        is_claude = is_messages or request.model == "claude"  # That one also as a router serves it.
         body, key = request.body, request.headers.get("x-api-key") or request.headers.get("authorization")
         self._least = 4096 if re.search("haiku-4|opus-4-[56]", request.model or "") else 1024
         self._prefixes, self._marks, self._read = [], [], 0
@@ -82,7 +83,7 @@ class Lookup:
             request.cached_tokens -= request.cached_tokens % GPT_STEP
         elif written:
             request.cache_write_tokens = max(max(written.values()) - request.cached_tokens, 0)
-        elif self._is_claude:
+        elif self._is_messages:
             request.cached_tokens = 5  # So that a client which overlooks cached input is always found out.
 
 
