@@ -20,6 +20,7 @@ import { StartPage } from "./pages/start";
 import "./styles/base.css";
 import "./styles/forms.css";
 import "./styles/pages.css";
+import "./styles/talk.css";
 import "./styles/narrow.css";
 import { useKeys } from "./ui/hooks";
 import { Dialog, Dot, Facts, Notice, Waiting } from "./ui/parts";
@@ -37,6 +38,7 @@ const SHORTCUTS = {
   "u  s": "Spend, schedules",
   n: "New run",
   t: "Light or dark",
+  Esc: "Leave a form, so that these keys work",
 };
 const CONNECTION = { connecting: "Connecting…", live: "Live", reconnecting: "Reconnecting…", failed: "Not connected" };
 const TABS = { runs: "Runs", inbox: "Inbox", chats: "Chats", spend: "Spend", schedules: "Schedules" };

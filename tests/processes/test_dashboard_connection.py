@@ -243,5 +243,6 @@ def test_a_team_signs_in_to_two_replicas_and_a_second_person_approves(serve, pos
         expect(part(approver, "Tool approval")).to_contain_text("for alice")
         assert fits(approver)
         button(approver, "Approve").click()
+        expect(part(alice, "Tool approval").get_by_role("status")).to_contain_text("Approved by a-user")
         expect(part(alice, "Output")).to_contain_text("wired")
         expect(part(alice, "Answered questions")).to_contain_text("approved by a-user")

@@ -139,13 +139,16 @@ def test_a_parked_run_is_approved_in_the_inbox_or_refused_on_its_page(site, tab,
         tab.goto(f"{site.url}/#/inbox")
         worker.restart()
         expect(part(tab, "Parked run")).to_have_count(3)
-        button(part(tab, "Parked run").filter(has_text=approved.run_id), "Approve").click()
+        button(part(tab, "Parked run").filter(has_text=approved.run_id), "Keep the outcome").click()
         approved.send("go")
         assert approved.result().final_text == "went on"
 
         tab.goto(f"{site.url}/#/runs/{refused.run_id}")
-        expect(part(tab, "Parked run")).to_contain_text("the step 'mail'")
-        button(part(tab, "Parked run"), "Refuse").click()
+        expect(part(tab, "Parked run")).to_contain_text(
+            re.compile("Call 1 was the step 'mail', and .* changed")
+        )
+        expect(part(tab, "Parked run")).to_contain_text("The run goes on with what that call gave before")
+        button(part(tab, "Parked run"), "Fail the run").click()
         expect(part(tab, "Error")).to_contain_text("REPLAY_MISMATCH")
         expect(part(tab, "Parked run")).to_have_count(0)
 

@@ -37,7 +37,7 @@ def test_a_tool_call_is_edited_and_approved_on_a_phone(site, model, window, tab)
     button(card, "Edit as JSON").click()
     field(card, "Arguments").fill('{"order": "A-1", "amount": "lots"}')
     button(card, "Approve with edits").click()
-    expect(card.get_by_role("alert")).to_contain_text(re.compile("Could not approve: .*amount"))
+    expect(card.get_by_role("alert")).to_contain_text(re.compile("Could not approve: amount: "))
     expect(field(card, "Arguments")).to_have_value(re.compile("lots"))
     button(card, "Discard the JSON, and use the form").click()
     button(card, "Approve with edits").click()
@@ -57,33 +57,6 @@ def test_a_refusal_carries_its_comment_and_the_runs_page_has_the_question(site, 
     expect(part(tab, "Answered questions")).to_contain_text("refused by default: not ours")
     assert "not ours" in result(site, run_id)["finalText"]
     expect(cards(tab)).to_have_count(0)
-
-
-def test_a_question_that_another_answers_goes_and_the_rest_keep_what_was_typed(site, window, tab):
-    window.failed_loads += ["409"]
-    run_id = start(site, "asker", "one two three")
-    tab.goto(f"{site.url}/#/inbox")
-    expect(cards(tab).locator(".text")).to_have_text(["one", "two", "three"])
-    field(cards(tab).nth(1), "Answer").fill("2")
-    field(cards(tab).nth(2), "Answer").fill("3")
-    field(cards(tab).nth(2), "Comment").press("Enter")  # It answers nothing.
-    rpc(site, "AnswerQuestion", questionId=f"{run_id}-q1", value=1)
-    expect(cards(tab)).to_have_count(2)
-    button(cards(tab).first, "Answer").dblclick()
-    expect(cards(tab).locator(".text")).to_have_text(["three"])
-
-    def lose_the_race(route):
-        rpc(site, "AnswerQuestion", questionId=f"{run_id}-q3", value=30)
-        route.continue_()
-
-    tab.route("**/AnswerQuestion", lose_the_race)
-    button(cards(tab), "Answer").click()
-    expect(button(cards(tab), "Dismiss")).to_be_visible()
-    expect(cards(tab).get_by_role("alert")).to_contain_text("it has another answer")
-    expect(field(cards(tab), "Answer")).to_have_value("3")
-    button(cards(tab), "Dismiss").click()
-    expect(cards(tab)).to_have_count(0)
-    assert result(site, run_id)["structured"] == [1, 2, 30]
 
 
 def test_a_double_click_approves_one_fan_out_and_pauses_once(site, tab):
@@ -120,13 +93,17 @@ def test_a_resume_that_was_overtaken_approves_no_fan_out(site, window, tab):
     rpc(site, "CancelRun", runId=run_id)
 
 
-def test_each_held_fan_out_names_its_run_and_goes_when_it_is_moot(site, tab):
+def test_each_held_fan_out_names_its_run_and_says_when_it_is_moot(site, tab):
     run_id = fan(site, ("twice", ""), ("twice", ""))
     tab.goto(f"{site.url}/#/runs/{run_id}")
     expect(cards(tab)).to_have_count(2)
     rpc(site, "CancelRun", runId=f"{run_id}.1")
-    expect(cards(tab).locator("header b")).to_have_text(["twice.2 waits for approval to fan out"])
+    expect(cards(tab).filter(has=button(tab, "Approve")).locator("header b")).to_have_text(
+        ["twice.2 waits for approval to fan out"]
+    )
     rpc(site, "CancelRun", runId=run_id)
+    expect(cards(tab).get_by_role("status")).to_have_text(["Its run no longer waits for this"] * 2)
+    button(tab, "Dismiss all that are closed").click()
     expect(cards(tab)).to_have_count(0)
 
 
@@ -134,7 +111,7 @@ def test_a_budget_is_raised_from_its_question(site, model, tab):
     model.script = cast()
     run_id = start(site, "helper", "go", budget={"maxTokens": 1, "ask": True})
     tab.goto(f"{site.url}/#/runs/{run_id}")
-    field(part(tab, "Budget"), "max_tokens").fill("90000")
+    field(part(tab, "Budget"), "Token budget").fill("90000")
     button(tab, "Approve with edits").click()
     expect(part(tab, "Usage")).to_contain_text("of 90,000")
     shows(tab, run_id, "completed")
@@ -153,12 +130,19 @@ def test_a_run_starts_from_its_schemas_form_once_though_the_answer_is_lost(site,
     tab.get_by_text("More options").click()
     field(tab, "Labels").fill("case=form")
     button(tab, "Start").click()
-    expect(tab.get_by_role("alert")).to_contain_text(re.compile("Could not start order: .*count"))
+    expect(tab.get_by_role("alert")).to_have_text("count must be more than 0.")
 
     field(tab, "count").fill(" 2 ")
+    expect(tab.get_by_role("alert")).to_have_count(0)
+    field(tab, "notes").fill("[1]")
+    button(tab, "Start").click()
+    expect(tab.get_by_role("alert")).to_contain_text("Could not start order: notes › item 1: ")
+
+    field(tab, "notes").fill('["a"]')
     tab.route("**/CreateRun", lambda route: (route.fetch(), route.abort()), times=1)
     button(tab, "Start").click()
     expect(tab.get_by_role("alert")).to_contain_text("safe to repeat")
+    tab.reload()
     button(tab, "Start").click()
     expect(part(tab, "Result")).to_be_visible()
     [run] = rpc(site, "ListRuns", filter={"labels": {"case": "form"}})["runs"]

@@ -25,8 +25,9 @@ const signed: Interceptor = (next) => async (request) => {
   });
 };
 
+export const baseUrl = new URL(".", location.href).href;
+
 function client<S extends DescService>(service: S, defaultTimeoutMs?: number) {
-  const baseUrl = new URL(".", location.href).href;
   const options = { baseUrl, useBinaryFormat: true, interceptors: [signed], defaultTimeoutMs };
   return createClient(service, createConnectTransport(options));
 }
@@ -52,5 +53,5 @@ export function toRefusal(error: unknown): Refusal {
   if ([Code.PermissionDenied, Code.ResourceExhausted].includes(error.code)) {
     return { reason: "", message: error.rawMessage, passing: false };
   }
-  return { reason: "UNAVAILABLE", message: "The server cannot be reached.", passing: true };
+  return { reason: "UNAVAILABLE", message: "The server did not answer.", passing: true };
 }

@@ -1,6 +1,7 @@
 // Who is signed in. Asking that is also the heartbeat, which finds a server that has frozen.
 
 import type { GetCallerResponse } from "v1/caller_pb";
+import { keepDraftsOf } from "./drafts";
 import { Link, links, reconnect } from "./link";
 import { redraw } from "./redraw";
 import { access, runs } from "./server";
@@ -9,13 +10,17 @@ const BEAT_MS = 2000;
 const PATIENCE_MS = 4000;
 
 export let caller: GetCallerResponse | undefined;
+/** How often the server has come back. */
+export let recoveries = 0;
 
 export const heartbeat: Link = new Link(async (signal) => {
   const now = await runs.getCaller({}, { signal, timeoutMs: PATIENCE_MS }).catch((error: unknown) => {
     if (!signal.aborted && !heartbeat.failures) reconnect(heartbeat);
     throw error;
   });
+  if (heartbeat.failures) recoveries += 1;
   // Nothing that one user saw or typed is left for the next.
+  keepDraftsOf(now.tenant, now.user);
   if (caller && (caller.tenant !== now.tenant || caller.user !== now.user)) location.reload();
   else caller = now;
   redraw();
@@ -37,5 +42,6 @@ export function signIn(token: string) {
 
 export function signOut() {
   sessionStorage.removeItem("token");
+  keepDraftsOf();
   location.reload();
 }

@@ -1,27 +1,27 @@
 // One conversation. Each turn is a tree of its own.
 
-import { useLayoutEffect, useRef } from "preact/hooks";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import type { Run as Summary } from "v1/run_pb";
+import { awaitedTopic, type Line, linesOf } from "../data/dialogue";
 import { Feed } from "../data/feed";
 import { History } from "../data/history";
-import { runs } from "../data/server";
 import { caller } from "../data/session";
 import { ms, plain, statusOf } from "../data/values";
-import { once, Trigger, useAction } from "../ui/action";
-import { Composer } from "../ui/composer";
 import { costIfAny, fault, when } from "../ui/format";
-import { useDraft, useSource, useTitle } from "../ui/hooks";
-import { Alert, Json, Notice, Status, Waiting } from "../ui/parts";
+import { useSource, useTitle } from "../ui/hooks";
+import { outcomeOf } from "../ui/outcome";
+import { Json, Notice, Status, Waiting } from "../ui/parts";
 import { Questions } from "../ui/questions";
 import { href, param } from "../ui/route";
-import { Mistake } from "../ui/typed";
-import { AgentChoice, useAgents, useParams } from "./start";
+import { inputsOf } from "../ui/schema";
+import { Reply } from "./reply";
 
 export function ChatPage({ name }: { name: string }) {
   useTitle(name);
   const user = param("user") || caller!.user;
   const feed = useSource(() => new Feed({ conversation: name, user, rootsOnly: true }, 20).open(), []);
   const scroller = useRef<HTMLDivElement>(null);
+  const [topic, setTopic] = useState<string>();
   // A retry that is in the conversation has taken its turn's place.
   const ids = new Set(feed.runs?.map((turn) => turn.runId));
   const turns = feed.runs?.filter((turn) => !ids.has(turn.retriedBy)).reverse();
@@ -39,7 +39,7 @@ export function ChatPage({ name }: { name: string }) {
           {turns.map((turn) =>
             // A watch for each queued turn would use up the browser's connections.
             turn.endTime || turn === current ? (
-              <Turn key={turn.runId} turn={turn} />
+              <Turn key={turn.runId} turn={turn} awaits={turn === current ? setTopic : undefined} />
             ) : (
               <Queued key={turn.runId} turn={turn} />
             ),
@@ -47,7 +47,13 @@ export function ChatPage({ name }: { name: string }) {
         </div>
       </div>
       {user === caller?.user ? (
-        <Reply name={name} last={turns.at(-1)} current={current} sent={() => scroller.current?.scrollTo(0, 0)} />
+        <Reply
+          name={name}
+          last={turns.at(-1)}
+          current={current}
+          topic={current && topic}
+          sent={() => scroller.current?.scrollTo(0, 0)}
+        />
       ) : (
         <p class="dim">Only {user} can continue this conversation.</p>
       )}
@@ -55,9 +61,10 @@ export function ChatPage({ name }: { name: string }) {
   );
 }
 
-const About = ({ turn, status }: { turn: Summary; status: string }) => (
+const About = ({ turn, status, topic }: { turn: Summary; status: string; topic?: string }) => (
   <p class="about dim">
-    {status !== "completed" && <Status of={status} />}
+    {topic !== undefined && <b class="waits">Waits for your message{topic && `, on the topic “${topic}”`}</b>}
+    {status !== "completed" && (topic === undefined || status === "paused") && <Status of={status} />}
     <a href={href("runs", turn.runId)}>{turn.agent}</a>
     {turn.retriedBy && <a href={href("runs", turn.retriedBy)}>Its retry</a>}
     <span>{when(ms(turn.spawnTime))}</span>
@@ -72,13 +79,18 @@ const Queued = ({ turn }: { turn: Summary }) => (
   </article>
 );
 
-function Turn({ turn }: { turn: Summary }) {
-  const { latest, link } = useSource(() => new History(turn.runId, false), []);
+/** `awaits` is told the topic on which the turn waits for a message. */
+function Turn({ turn, awaits }: { turn: Summary; awaits?: (topic?: string) => void }) {
+  const { latest, events, link } = useSource(() => new History(turn.runId, false), []);
   const run = latest.root;
+  const [lines, topic] = useMemo(
+    () => (run ? [linesOf(run, latest, events), awaitedTopic(run)] : [[], undefined]),
+    [latest.last],
+  );
+  useLayoutEffect(() => awaits?.(topic), [awaits, topic]);
   if (!run) return link.error ? <Waiting link={link} /> : <Queued turn={turn} />;
   const answer = run.returned ?? run.end;
-  const text = answer ? answer.finalText : run.text;
-  const tools = [...run.calls.all.values()].filter((call) => call.kind === "tool").map((call) => call.name);
+  const isStreaming = !answer && !run.awaitingInput;
   return (
     <article>
       {run.spec.prompt && <p class="said text">{run.spec.prompt}</p>}
@@ -87,52 +99,29 @@ function Turn({ turn }: { turn: Summary }) {
           <Json of={run.spec.params} />
         </div>
       )}
-      {[...run.messages.values()].map(
-        ({ message }) => message?.sender === turn.user && <p class="said text">{message.text}</p>,
-      )}
-      {tools.length > 0 && <p class="dim">Tools: {[...new Set(tools)].join(", ")}</p>}
-      {text && <p class={`answer text ${answer ? "" : "streaming"}`}>{text}</p>}
-      {answer?.structured && !text && <Json of={answer.structured} as={plain} />}
+      {lines.map((line) => (
+        <Said key={line.key} line={line} streaming={isStreaming && line === lines.at(-1)} />
+      ))}
+      {answer?.structured && !answer.finalText && <Json of={answer.structured} as={plain} />}
       {run.end?.error && <p class="error text">{fault(run.end.error)}</p>}
       <Questions open={latest.open.map((asked) => asked.question)} />
-      <About turn={turn} status={run.status} />
+      <About turn={turn} status={run.status} topic={topic} />
     </article>
   );
 }
 
-function Reply({ name, last, current, sent }: { name: string; last?: Summary; current?: Summary; sent: () => void }) {
-  const [text, setText] = useDraft(`chat ${name}`, "");
-  const [agent, setAgent] = useDraft(`chat agent ${name}`, last?.agent ?? "");
-  const all = useAgents().value ?? [];
-  const chosen = all.find((each) => each.name === agent);
-  const params = useParams(`chat params ${name} ${agent}`, chosen);
-  const action = useAction();
-  const typed = useRef(text);
-  typed.current = text;
-  const send = (to?: Summary) =>
-    action.run("send", async () => {
-      if (!agent) throw new Mistake("Choose an agent first.");
-      if (!text.trim() && (to || !chosen?.inputSchema)) throw new Mistake("Write something first.");
-      if (to) await once(runs.sendMessage, { runId: to.runId, text });
-      else await once(runs.createRun, { spec: { agent, prompt: text, params: params.value(), conversation: name } });
-      setText(typed.current.replace(text, "")); // What was typed meanwhile stays.
-      sent();
-    });
+function Said({ line: { kind, text, asked }, streaming }: { line: Line; streaming: boolean }) {
+  if (kind === "user") return <p class="said text">{text}</p>;
+  if (kind === "tools") return <p class="dim">Tools: {text}</p>;
+  if (!asked?.answer) return <p class={`answer text ${streaming ? "streaming" : ""}`}>{text}</p>;
+  const { value, comment } = asked.answer;
+  const hasPassword = inputsOf(asked.question.schema ?? {}, undefined, "").some(({ kind }) => kind === "password");
+  const given = value && !hasPassword ? plain(value) : undefined;
   return (
-    <div class="stack">
-      {chosen?.inputSchema && params.view}
-      <Composer label="Message" text={text} set={setText} send={send}>
-        <AgentChoice all={all} name={agent} set={setAgent} />
-        {current && (
-          <Trigger key={current.runId} action={action} press={() => send(current)}>
-            Tell this turn
-          </Trigger>
-        )}
-        <Trigger action={action} kind="primary" press={send}>
-          Send
-        </Trigger>
-      </Composer>
-      <Alert>{action.error}</Alert>
+    <div class="exchange">
+      <p class="text">{text}</p>
+      {given !== undefined && <p class="text given">{typeof given === "string" ? given : JSON.stringify(given)}</p>}
+      <p class="dim text">{[outcomeOf(asked.question, asked.answer), comment].filter(Boolean).join(": ")}</p>
     </div>
   );
 }

@@ -45,7 +45,7 @@ export function StartPage() {
   return (
     <main class="page">
       <h1>New run</h1>
-      <div class="card stack">
+      <div class="card stack form">
         <AgentChoice all={all} name={route.id} set={(name) => amend({}, name)} />
         {agent ? (
           <Start key={agent.name} agent={agent} />
@@ -62,7 +62,7 @@ const EMPTY = { prompt: "", conversation: "", labels: "", model: "", cost: "", t
 function Start({ agent }: { agent: Agent }) {
   const [typed, set] = useDraft("start", EMPTY);
   const params = useParams(`params ${agent.name}`, agent);
-  const action = useAction();
+  const action = useAction(JSON.stringify(typed) + params.version);
   const field = (name: Exclude<keyof typeof EMPTY, "ask">) => ({
     value: typed[name],
     set: (value: string) => set({ ...typed, [name]: value }),
@@ -82,9 +82,12 @@ function Start({ agent }: { agent: Agent }) {
         budget: maxCostMicros || maxTokens || typed.ask ? { maxCostMicros, maxTokens, ask: typed.ask } : undefined,
       };
       const { runId } = await once(runs.createRun, { spec });
-      set(EMPTY);
       go(conversation ? href("chats", conversation) : href("runs", runId));
     });
+  const clear = () => {
+    set(undefined);
+    params.clear();
+  };
   const options = () => (
     <div class="form">
       {!agent.inputSchema && params.view}
@@ -108,6 +111,7 @@ function Start({ agent }: { agent: Agent }) {
       {agent.inputSchema && params.view}
       <Details summary="More options" open={hasOptions} body={options} />
       <div class="buttons">
+        {(typed !== EMPTY || params.edited) && <button onClick={clear}>Clear</button>}
         <Trigger action={action} kind="primary" press={start}>
           Start
         </Trigger>

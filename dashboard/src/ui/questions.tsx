@@ -1,30 +1,36 @@
-// Open questions, each as a card that answers it.
+// Open questions, each as a card that answers it. No card takes the place of another by itself.
 
-import { fromJson, type JsonValue } from "@bufbuild/protobuf";
-import { ValueSchema } from "@bufbuild/protobuf/wkt";
 import type { ComponentChildren } from "preact";
-import { useState } from "preact/hooks";
-import { type Question, QuestionKind } from "v1/talk_pb";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { type Answer, type Question, QuestionKind, Verdict } from "v1/talk_pb";
 import { inbox } from "../data/inbox";
-import { redraw } from "../data/redraw";
 import { runs } from "../data/server";
 import { caller, may } from "../data/session";
 import { ms } from "../data/values";
-import { Trigger, useAction } from "./action";
+import { randomName, Trigger, useAction } from "./action";
 import { useForm } from "./form";
 import { place, when } from "./format";
-import { useDraft } from "./hooks";
+import { useDraft, usePolled } from "./hooks";
+import { outcomeOf } from "./outcome";
 import { Alert } from "./parts";
 import { href } from "./route";
+import { useHeight, useStillList } from "./still";
+import { Subject } from "./subject";
+import { Mistake } from "./typed";
 
-const KINDS: Record<number, [label: string, wish: string]> = {
-  [QuestionKind.ASK]: ["Question", "asks"],
-  [QuestionKind.TOOL]: ["Tool approval", "wants to call"],
-  [QuestionKind.FAN_OUT]: ["Held fan-out", "waits for approval to fan out"],
-  [QuestionKind.BUDGET]: ["Budget", "has run out of budget"],
-  [QuestionKind.MISMATCH]: ["Parked run", "no longer matches its history"],
-  [QuestionKind.SECRET]: ["Secret", "needs a secret"],
+const KINDS: Record<number, [label: string, wish: string, yes: string, no: string]> = {
+  [QuestionKind.ASK]: ["Question", "asks", "Answer", "Refuse"],
+  [QuestionKind.TOOL]: ["Tool approval", "wants to call", "Approve", "Refuse"],
+  [QuestionKind.FAN_OUT]: ["Held fan-out", "waits for approval to fan out", "Approve", "Refuse"],
+  [QuestionKind.BUDGET]: ["Budget", "has run out of budget", "Approve", "Refuse"],
+  [QuestionKind.MISMATCH]: ["Parked run", "is parked, as its code has changed", "Keep the outcome", "Fail the run"],
+  [QuestionKind.SECRET]: ["Secret", "needs a secret", "Store the secret", "Refuse"],
 };
+const WITH_FORM = [QuestionKind.ASK, QuestionKind.TOOL, QuestionKind.BUDGET];
+const BUDGET_FIELDS = {
+  max_cost_micros: { label: "Cost budget in dollars", kind: "dollars" },
+  max_tokens: { label: "Token budget" },
+} as const;
 
 interface Props {
   open: Question[];
@@ -34,26 +40,25 @@ interface Props {
   empty?: ComponentChildren;
 }
 
-/** One that is closed goes, unless it has yet to tell why the reader's own answer was refused. */
+/** A closed one stays until it is dismissed. The reader's own answers go once no card is below them. */
 export function Questions({ open, off, more, empty }: Props) {
-  const [kept] = useState(() => new Map<string, [Question, number]>());
-  const all = [...open];
-  for (const [id, [question, index]] of kept)
-    if (!open.some((q) => q.questionId === id)) all.splice(index, 0, question);
-  if (!all.length) return <>{empty}</>;
+  const [cards, drop] = useStillList(open, (question) => question.questionId);
+  const [mine] = useState(() => new Set<string>());
+  for (let last; (last = cards.at(-1))?.gone && mine.has(last.key); cards.pop()) drop(last.key);
+  if (!cards.length) return <>{empty}</>;
+  const closed = cards.filter((card) => card.gone);
   return (
     <>
-      {all.map((question, index) => (
-        <Card
-          key={question.questionId}
-          question={question}
-          off={off}
-          closed={!open.includes(question)}
-          keep={(on) => void (on ? kept.set(question.questionId, [question, index]) : kept.delete(question.questionId))}
-        >
-          {more?.(question)}
+      {cards.map(({ key, item, gone }) => (
+        <Card key={key} question={item} off={off} gone={gone} answered={() => mine.add(key)} dismiss={() => drop(key)}>
+          {more?.(item)}
         </Card>
       ))}
+      {closed.length > 1 && (
+        <button class="link" onClick={() => closed.forEach((card) => drop(card.key))}>
+          Dismiss all that are closed
+        </button>
+      )}
     </>
   );
 }
@@ -61,94 +66,142 @@ export function Questions({ open, off, more, empty }: Props) {
 interface CardProps {
   question: Question;
   off?: string;
-  closed: boolean;
-  keep: (on: boolean) => void;
+  gone: boolean;
+  answered: () => void;
+  dismiss: () => void;
   children: ComponentChildren;
 }
 
-function Card({ question, off, closed, keep, children }: CardProps) {
-  const { questionId, kind, agent, runId, tool } = question;
-  const [label, wish] = KINDS[kind] ?? ["Question", "asks"];
+/** Asked of the server once the question is no longer listed. Null means that the server knows of none. */
+function useVerdict(questionId: string, gone: boolean) {
+  const ask = async (options: { signal: AbortSignal }) =>
+    gone ? ((await runs.listQuestions({ questionIds: [questionId] }, options)).answers[0] ?? null) : undefined;
+  return usePolled([gone], ask, 1000, (answer) => answer?.verdict !== Verdict.UNSPECIFIED).value;
+}
+
+function Card({ question, off, gone, answered, dismiss, children }: CardProps) {
+  const { questionId, kind, secret } = question;
+  const [label, wish, yes, no] = KINDS[kind] ?? KINDS[QuestionKind.ASK]!;
   const isAsk = kind === QuestionKind.ASK;
   const schema = question.schema ?? (isAsk ? { type: "string" } : { properties: {} });
-  const form = useForm(`answer ${questionId}`, isAsk ? "Answer" : "Arguments", schema, question.arguments);
-  const [comment, setComment] = useDraft(`comment ${questionId}`, "");
-  const action = useAction();
-  const answer = (approve: boolean, verb: string) =>
-    action.run(verb, async () => {
-      const value: JsonValue | undefined = approve && (isAsk || form.edited) ? form.value() : undefined;
-      keep(true);
-      await runs.answerQuestion({
-        questionId,
-        approve,
-        comment,
-        value: value === undefined ? value : fromJson(ValueSchema, value),
-      });
-      keep(false);
+  const fixed = kind === QuestionKind.BUDGET ? BUDGET_FIELDS : undefined;
+  const form = useForm(`answer ${questionId}`, isAsk ? "Answer" : "Arguments", schema, question.arguments, fixed);
+  // A secret may be pasted into the wrong box.
+  const [comment, setComment] = useDraft(`comment ${questionId}`, "", Boolean(secret));
+  const password = useRef<HTMLInputElement>(null);
+  const [keystrokes, setKeystrokes] = useState(0);
+  const [requestId] = useState(randomName);
+  const [given, setGiven] = useState<Pick<Answer, "verdict" | "user" | "requestId">>();
+  const told = useVerdict(questionId, gone);
+  const answer = given ?? told;
+  const closed = Boolean(given) || (gone && told?.verdict !== Verdict.UNSPECIFIED);
+  const card = useHeight<HTMLElement>(closed);
+  const action = useAction(form.version + keystrokes);
+  // What was sent is shown for as long as the card is, and is no draft after that.
+  useLayoutEffect(() => () => void (given && [form.clear(), setComment(undefined)]), [given]);
+
+  const send = (approve: boolean) =>
+    action.run((approve ? yes : no).toLowerCase(), async () => {
+      const value = approve && (isAsk || form.edited) ? { json: JSON.stringify(form.value()) } : undefined;
+      const { answer } = await runs.answerQuestion({ questionId, approve, comment, valuePayload: value, requestId });
+      // The same answer from someone else is no refusal, but it was theirs.
+      if (answer?.requestId === requestId) answered();
+      setGiven(answer);
       inbox.link.again();
     });
+  const store = () =>
+    action.run(yes.toLowerCase(), async () => {
+      const value = password.current!.value.trim();
+      if (!value) throw new Mistake("Enter the secret first.");
+      await runs.putSecret({ name: secret, value });
+      if (password.current) password.current.value = "";
+      answered();
+      setGiven({ verdict: Verdict.APPROVED, user: "", requestId });
+      inbox.link.again();
+    });
+  // A secret is stored as its sender's own, so nobody else's would reach the run.
+  const mayApprove = secret
+    ? question.user === caller?.user && may("write")
+    : kind !== QuestionKind.MISMATCH || question.hasOutcome;
+  const approve = secret ? store : () => send(true);
   // An approval always takes its button. So does a comment, which may be the reason for a refusal.
-  const onKeyDown = ({ key, repeat, isComposing, target }: KeyboardEvent) => {
-    const inForm = (target as Element).matches(".form input");
-    if (isAsk && inForm && key === "Enter" && !repeat && !isComposing) answer(true, "answer");
+  const enter = (isAsk || secret) && !closed ? approve : undefined;
+  const onKeyDown = (event: KeyboardEvent) => {
+    const isEnter = event.key === "Enter" && !event.shiftKey && !event.repeat && !event.isComposing;
+    if (isEnter && (event.target as Element).matches("[data-one-line]")) enter?.();
   };
-  const dismiss = () => {
-    keep(false);
-    redraw();
-  };
+  const who = answer?.requestId === requestId ? "you" : "someone else";
+  const outcome = answer?.verdict
+    ? outcomeOf(question, answer, who)
+    : told === null
+      ? "Its run is no longer there"
+      : "No longer open";
   const isOwn = question.needsOtherUser && caller?.authenticated && caller.user === question.user;
-  const path = [...question.agentsAbove, agent].join(" › ");
   return (
-    <section class="question" aria-label={label} data-question={questionId}>
-      <header>
-        <b>
-          {agent}
-          {place(runId)} {wish} {tool && <code>{tool}</code>}
-        </b>
-        <span class="dim">
-          {may("read", "read-tenant") ? <a href={href("runs", runId)}>{path}</a> : path} · <code>{runId}</code>
-          {caller?.authenticated && ` · for ${question.user}`} · until {when(ms(question.deadline))}
-        </span>
-      </header>
-      <p class="text">{kind === QuestionKind.TOOL ? question.text.split(`Call ${tool} with `)[0] : question.text}</p>
-      {question.secret && (
-        <p>
-          To store it, run <code>runtree secret put {question.secret}</code> as {question.user}.
-        </p>
+    <section ref={card} class={`question ${closed ? "closed" : ""}`} aria-label={label} data-question={questionId}>
+      <Heading question={question} wish={wish} />
+      {closed && (
+        <button class="quiet dismiss" aria-label="Dismiss" title="Dismiss" onClick={dismiss} disabled={!gone}>
+          ×
+        </button>
       )}
+      <Subject question={question} mayApprove={mayApprove} />
       {children}
       <fieldset disabled={Boolean(off)} onKeyDown={onKeyDown}>
-        {kind !== QuestionKind.FAN_OUT && kind !== QuestionKind.MISMATCH && !question.secret && form.view}
+        {WITH_FORM.includes(kind) && form.view}
+        {secret && mayApprove && (
+          <label class="field">
+            <span>{secret}</span>
+            <input
+              ref={password}
+              type="password"
+              autocomplete="off"
+              onInput={() => setKeystrokes(keystrokes + 1)}
+              data-one-line
+            />
+          </label>
+        )}
         <div class="send">
           <input
             aria-label="Comment"
-            placeholder={question.secret ? "Why you refuse (never the secret)" : "A comment for the agent"}
+            placeholder={secret ? "Why you refuse (never the secret)" : "A comment, if you like"}
             value={comment}
             onInput={(event) => setComment(event.currentTarget.value)}
           />
-          {closed && !action.busy ? (
-            <button onClick={dismiss}>Dismiss</button>
-          ) : (
-            <div class="buttons">
-              {!question.secret && (
-                <Trigger
-                  action={action}
-                  off={off}
-                  kind="primary"
-                  press={() => answer(true, isAsk ? "answer" : "approve")}
-                >
-                  {isAsk ? "Answer" : form.edited ? "Approve with edits" : "Approve"}
-                </Trigger>
-              )}
-              <Trigger action={action} off={off} kind="danger" press={() => answer(false, "refuse")}>
-                Refuse
+          <div class="buttons answers">
+            {mayApprove && (
+              <Trigger action={action} off={closed ? outcome : off} kind="primary" press={approve}>
+                {!isAsk && form.edited ? "Approve with edits" : yes}
               </Trigger>
-            </div>
-          )}
+            )}
+            <Trigger action={action} off={closed ? outcome : off} kind="danger" press={() => send(false)}>
+              {no}
+            </Trigger>
+            <b class="outcome" role="status">
+              {closed && outcome}
+            </b>
+          </div>
         </div>
       </fieldset>
       {isOwn && <p class="dim">This is your own run, so someone else must approve.</p>}
-      <Alert>{action.error}</Alert>
+      <Alert>{!closed && action.error}</Alert>
     </section>
+  );
+}
+
+function Heading({ question, wish }: { question: Question; wish: string }) {
+  const { agent, runId, tool } = question;
+  const path = [...question.agentsAbove, agent].join(" › ");
+  return (
+    <header>
+      <b>
+        {agent}
+        {place(runId)} {wish} {tool && <code>{tool}</code>}
+      </b>
+      <span class="dim">
+        {may("read", "read-tenant") ? <a href={href("runs", runId)}>{path}</a> : path} · <code>{runId}</code>
+        {caller?.authenticated && ` · for ${question.user}`} · until {when(ms(question.deadline))}
+      </span>
+    </header>
   );
 }

@@ -2,7 +2,7 @@
 
 import type { JsonObject, JsonValue } from "@bufbuild/protobuf";
 import { json } from "./format";
-import { Mistake, toJson, toNumber } from "./typed";
+import { FORMATS, Mistake, toJson, toMicros, toNumber } from "./typed";
 
 const MAX_DEPTH = 4;
 
@@ -11,11 +11,11 @@ export interface Input {
   key: string;
   path: string[];
   label: string;
-  kind: "string" | "number" | "integer" | "choice" | "json";
+  kind: "string" | "formatted" | "password" | "number" | "integer" | "dollars" | "choice" | "file" | "files" | "json";
+  schema: JsonObject;
   choices: JsonValue[];
   required: boolean;
   description: string;
-  fallback?: JsonValue;
   given?: JsonValue;
 }
 
@@ -37,16 +37,15 @@ export function inputsOf(root: JsonObject, given: JsonValue | undefined, name: s
     // A Struct's fields come in no order, but a list keeps its own.
     const others = [schema.properties, given].flatMap((each) => (isObject(each) ? Object.keys(each) : [])).sort();
     const names = [...new Set([...needed, ...others])];
-    const isForm = Boolean(schema.properties ?? schema.required) && (given === undefined ? required : isObject(given));
+    const hasFields = Boolean(schema.properties ?? schema.required) && !isFile(schema);
+    const isForm = hasFields && (given === undefined ? required : isObject(given));
     if (isForm && path.length < MAX_DEPTH && (names.length || !path.length)) {
       return names.flatMap((n) => walk(own(schema.properties, n), own(given, n), [...path, n], needed.includes(n)));
     }
     const choices = Array.isArray(schema.enum) ? schema.enum : schema.type === "boolean" ? [true, false] : [];
-    const [label, description] = [path.join(" › ") || name, text(schema.description)];
-    const kind = kindOf(schema, choices, given);
-    return [
-      { key: JSON.stringify(path), path, label, kind, choices, required, description, fallback: schema.default, given },
-    ];
+    const kind = kindOf(schema, resolved(schema.items, root), choices, given ?? undefined);
+    const [label, description] = [path.join(" › ") || name, text(schema.description).replace("A stored file.", "")];
+    return [{ key: JSON.stringify(path), path, label, kind, schema, choices, required, description, given }];
   }
   return walk(root, given, [], true);
 }
@@ -56,28 +55,42 @@ export const wholeInput = (label: string, given?: JsonValue): Input => ({
   kind: "json",
 });
 
-function kindOf({ type }: JsonObject, choices: JsonValue[], given?: JsonValue): Input["kind"] {
+const isFile = (schema: JsonObject) => own(schema.properties, "@file") !== undefined;
+
+function kindOf(schema: JsonObject, items: JsonObject, choices: JsonValue[], given?: JsonValue): Input["kind"] {
+  const { type, format } = schema;
   const fits = (kind: string) => given === undefined || typeof given === kind;
+  const areFiles = (values: unknown) => Array.isArray(values) && values.every((value) => own(value, "@file"));
   if (choices.length) return given === undefined || choices.includes(given) ? "choice" : "json";
-  if (type === "string") return fits("string") ? type : "json";
+  if (isFile(schema) && areFiles(given === undefined ? [] : [given])) return "file";
+  if (isFile(items) && areFiles(given ?? [])) return "files";
+  if (type === "string" && fits("string")) {
+    return format === "password" ? format : FORMATS.has(text(format)) ? "formatted" : type;
+  }
   return (type === "number" || type === "integer") && fits("number") ? type : "json";
 }
 
-/** Follows local references, and looks past "or null", as pydantic writes an optional field. */
+/** Follows local references, and makes `nullable` of "or null", as pydantic writes an optional field. */
 function resolved(node: JsonValue | undefined, root: JsonObject, hops = 8): JsonObject {
   if (!isObject(node) || !hops) return {};
   const { $ref, anyOf, oneOf, allOf, ...rest } = node;
-  const options = [anyOf ?? oneOf ?? allOf ?? []].flat().filter((option) => own(option, "type") !== "null");
+  const all = [anyOf ?? oneOf ?? allOf ?? []].flat();
+  const options = all.filter((option) => own(option, "type") !== "null");
   const target = text($ref).startsWith("#")
     ? text($ref).split("/").slice(1).reduce<JsonValue | undefined>(own, root)
     : options.length === 1 && options[0];
   const types = [rest.type ?? []].flat().filter((type) => type !== "null");
+  if (options.length < all.length || [rest.type].flat().includes("null")) rest.nullable = true;
   return { ...resolved(target, root, hops - 1), ...rest, ...(types.length === 1 && { type: types[0] }) };
 }
 
-export function shown({ kind, given }: Input) {
-  if (given === undefined) return "";
-  return kind === "string" ? (given as string) : json(given);
+/** A text's default is in its box, so that emptying the box can mean no text. */
+export function shown({ kind, given, schema }: Input) {
+  if (given === undefined) return kind === "string" ? text(schema.default) : "";
+  if (kind === "json") return json(given);
+  if (given === null) return "";
+  if (kind === "dollars") return `${(given as number) / 1e6}`;
+  return kind === "string" || kind === "formatted" || kind === "password" ? (given as string) : json(given);
 }
 
 export const isEdited = (inputs: Input[], edits: Edits) =>
@@ -87,7 +100,8 @@ export function valueOf(inputs: Input[], edits: Edits): JsonValue {
   const holder: JsonObject = { value: {} };
   for (const input of inputs) {
     const typed = edits[input.key] ?? shown(input);
-    const value = typed === shown(input) ? input.given : read(input, typed);
+    const isAsGiven = typed === shown(input) && (input.given !== undefined || !input.required || !typed);
+    const value = isAsGiven ? input.given : read(input, typed);
     if (value === undefined && input.required) throw new Mistake(`${input.label} is required.`);
     const path = ["value", ...input.path];
     const name = path.pop()!;
@@ -103,9 +117,31 @@ function put(object: JsonObject, name: string, value: JsonValue) {
   return value;
 }
 
-function read({ kind, label, required }: Input, typed: string): JsonValue | undefined {
-  if (kind === "string") return typed || required ? typed : undefined;
-  if (!typed.trim()) return undefined;
-  if (kind === "number" || kind === "integer") return toNumber(typed, label, kind === "integer");
-  return toJson(typed, label) as JsonValue;
+function read(input: Input, typed: string): JsonValue | undefined {
+  const { kind, label, schema, given } = input;
+  if (kind === "string" || kind === "password") return typed;
+  if (!typed.trim()) return given !== undefined && schema.nullable ? null : undefined;
+  if (kind === "dollars") return bounded(input, toMicros(typed, label));
+  if (kind === "number" || kind === "integer") return bounded(input, toNumber(typed, label, kind === "integer"));
+  if (kind !== "formatted") return toJson(typed, label) as JsonValue;
+  const { what, example, read } = FORMATS.get(text(schema.format))!;
+  const value = read(typed.trim());
+  if (!value) throw new Mistake(`${label} must be ${what}, such as ${example}.`);
+  return value;
+}
+
+const BOUNDS: [keyword: string, words: string, holds: (value: number, bound: number) => boolean][] = [
+  ["minimum", "at least", (value, bound) => value >= bound],
+  ["exclusiveMinimum", "more than", (value, bound) => value > bound],
+  ["maximum", "at most", (value, bound) => value <= bound],
+  ["exclusiveMaximum", "less than", (value, bound) => value < bound],
+];
+
+function bounded({ kind, label, schema }: Input, value: number) {
+  for (const [keyword, words, holds] of BOUNDS) {
+    const bound = schema[keyword];
+    if (typeof bound !== "number" || holds(value, bound)) continue;
+    throw new Mistake(`${label} must be ${words} ${kind === "dollars" ? `$${bound / 1e6}` : bound}.`);
+  }
+  return value;
 }

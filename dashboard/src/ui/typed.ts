@@ -26,11 +26,62 @@ export function toNumber(text: string, name: string, whole = false) {
 /** Zero if it is empty. A limit of zero would mean none, so that is refused. */
 export function toLimit(text: string, name: string, unit: "dollars" | "tokens") {
   if (!text.trim()) return 0n;
-  const value = unit === "dollars" ? toNumber(text.replace(/^\s*\$/, ""), name) * 1e6 : toNumber(text, name, true);
-  if (Math.round(value) < 1) throw new Mistake(`${name} must be above zero. Leave it empty for none.`);
-  if (value > Number.MAX_SAFE_INTEGER) throw new Mistake(`${name} is too large.`);
-  return BigInt(Math.round(value));
+  const value = unit === "dollars" ? toMicros(text, name) : toNumber(text, name, true);
+  if (value < 1) throw new Mistake(`${name} must be above zero. Leave it empty for none.`);
+  return BigInt(value);
 }
+
+export function toMicros(text: string, name: string) {
+  const micros = Math.round(toNumber(text.replace(/^\s*\$/, ""), name) * 1e6);
+  if (micros > Number.MAX_SAFE_INTEGER) throw new Mistake(`${name} is too large.`);
+  return micros;
+}
+
+const DAY = String.raw`(\d{4}-\d\d-\d\d)`;
+const CLOCK = String.raw`((?:[01]\d|2[0-3]):[0-5]\d)(:[0-5]\d(?:\.\d+)?)?\s*(Z|[+-](?:[01]\d|2[0-3]):[0-5]\d)?`;
+
+function isDay(day: string) {
+  const time = Date.parse(day);
+  return !Number.isNaN(time) && new Date(time).toISOString().startsWith(day);
+}
+
+/** Such as "+01:00". */
+function ownZone(local: string) {
+  const minutes = -new Date(local).getTimezoneOffset();
+  return `${minutes < 0 ? "-" : "+"}${new Date(Math.abs(minutes) * 60_000).toISOString().slice(11, 16)}`;
+}
+
+/** JSON Schema's formats, which the server does not check. `read` gives nothing for text that is not of the format. */
+export const FORMATS = new Map<string, { what: string; example: string; read: (text: string) => string | undefined }>(
+  Object.entries({
+    date: {
+      what: "a date",
+      example: "2030-12-31",
+      read: (text: string) => (new RegExp(`^${DAY}$`).test(text) && isDay(text) ? text : undefined),
+    },
+    "date-time": {
+      what: "a date and time in your zone",
+      example: "2030-12-31 18:30",
+      read(text: string) {
+        const [, day, clock, seconds = ":00", zone] = new RegExp(`^${DAY}[T ]${CLOCK}$`).exec(text) ?? [];
+        return day && isDay(day) ? `${day}T${clock}${seconds}${zone ?? ownZone(`${day}T${clock}`)}` : undefined;
+      },
+    },
+    time: {
+      what: "a time of day",
+      example: "18:30",
+      read(text: string) {
+        const [, clock, seconds = ":00", zone = ""] = new RegExp(`^${CLOCK}$`).exec(text) ?? [];
+        return clock && `${clock}${seconds}${zone}`;
+      },
+    },
+    uuid: {
+      what: "a UUID",
+      example: "3f9c1b7e-52d4-4a86-9e0b-7c1d2a6f4e58",
+      read: (text: string) => /^[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}$/i.exec(text)?.[0],
+    },
+  }),
+);
 
 export function toJson(text: string, name: string): unknown {
   const exact = (_: string, value: unknown) =>

@@ -54,6 +54,8 @@ def mismatch_question(parked: RunEvent, user: str) -> pb.Question:
         run_id=parked.run_id,
         kind=pb.QUESTION_KIND_MISMATCH,
         text=f"The run is parked, as {parked.parked.error.message}. {choices}",
+        change=parked.parked.error.message.removeprefix("the code no longer matches this run's history: "),
+        has_outcome=bool(parked.parked.call),
         deadline=parked.parked.deadline,
         agent=parked.parked.agent,
         user=user,

@@ -165,6 +165,9 @@ class Question(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
     DURING_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    CHANGE_FIELD_NUMBER: _builtins.int
+    HAS_OUTCOME_FIELD_NUMBER: _builtins.int
     question_id: _builtins.str
     """What AnswerQuestion takes."""
     run_id: _builtins.str
@@ -187,6 +190,10 @@ class Question(_message.Message):
     """The name of the secret that is lacking."""
     during: _builtins.int
     """The number of the step that waits for that secret, if one does."""
+    change: _builtins.str
+    """For a parked run, what has changed, in words."""
+    has_outcome: _builtins.bool
+    """For a parked run, there is a recorded outcome that an approval would keep. Otherwise it can only be refused."""
     @_builtins.property
     def arguments(self) -> _struct_pb2.Struct:
         """What an approval without a value approves: a tool's arguments, or the new budget."""
@@ -211,6 +218,10 @@ class Question(_message.Message):
     def agents_above(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The agents of the runs above its run, from the root down."""
 
+    @_builtins.property
+    def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For a held batch, what its first 20 children are asked: each one's agent, and how its prompt and params begin."""
+
     def __init__(
         self,
         *,
@@ -231,10 +242,13 @@ class Question(_message.Message):
         user: _builtins.str = ...,
         secret: _builtins.str = ...,
         during: _builtins.int = ...,
+        tasks: _abc.Iterable[_builtins.str] | None = ...,
+        change: _builtins.str = ...,
+        has_outcome: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "arguments_payload", b"arguments_payload", "deadline", b"deadline", "schema", b"schema", "schema_payload", b"schema_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "agents_above", b"agents_above", "arguments", b"arguments", "arguments_payload", b"arguments_payload", "deadline", b"deadline", "during", b"during", "kind", b"kind", "needs_other_user", b"needs_other_user", "question_id", b"question_id", "run_id", b"run_id", "schema", b"schema", "schema_payload", b"schema_payload", "secret", b"secret", "text", b"text", "tool", b"tool", "tool_call_id", b"tool_call_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "agents_above", b"agents_above", "arguments", b"arguments", "arguments_payload", b"arguments_payload", "change", b"change", "deadline", b"deadline", "during", b"during", "has_outcome", b"has_outcome", "kind", b"kind", "needs_other_user", b"needs_other_user", "question_id", b"question_id", "run_id", b"run_id", "schema", b"schema", "schema_payload", b"schema_payload", "secret", b"secret", "tasks", b"tasks", "text", b"text", "tool", b"tool", "tool_call_id", b"tool_call_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

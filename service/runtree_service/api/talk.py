@@ -1,16 +1,22 @@
 """RunService's messages and questions."""
 
+from contextlib import suppress
+
 from runtree.errors import NotFound, refusal
 from runtree.v1 import run_service_pb2 as rpc
 from runtree.v1.store_pb2 import Command
+from runtree.v1.talk_pb2 import Answer
 from runtree_projections.questions import Which, page
 from runtree_service.api.gate import needs
 from runtree_service.api.runs import page_bounds
 from runtree_service.domain.commands.access import ADMIN, APPROVE, READ, READ_TENANT, WRITE, Caller
 from runtree_service.domain.questions import questions
+from runtree_service.domain.tree.tree import Tree
 from runtree_service.engine.commands import Commands
 from runtree_service.engine.reading.projector import Projector
 from runtree_service.engine.reading.reader import Readers
+
+MAX_QUESTION_IDS = 100
 
 
 class TalkService:
@@ -32,6 +38,11 @@ class TalkService:
     async def list_questions(
         self, request: rpc.ListQuestionsRequest, caller: Caller
     ) -> rpc.ListQuestionsResponse:
+        if len(request.question_ids) > MAX_QUESTION_IDS:
+            raise refusal("TOO_LARGE", f"may have up to {MAX_QUESTION_IDS}", "question_ids")
+        if request.question_ids:
+            found = [await self._verdict(each, caller) for each in request.question_ids]
+            return rpc.ListQuestionsResponse(answers=filter(None, found))
         size, after = page_bounds(request.page_size, request.page_token, first=0)
         which = Which(caller.tenant, below=request.run_id, mismatches=ADMIN in caller.scopes)
         if which.below:
@@ -61,3 +72,25 @@ class TalkService:
         except NotFound:
             raise questions.unknown(request.question_id) from None
         return rpc.AnswerQuestionResponse(answer=reply.answer)
+
+    async def _verdict(self, question_id: str, caller: Caller) -> Answer | None:
+        run_id = questions.run_of(question_id)
+
+        def view(tree: Tree) -> Answer | None:
+            run = tree.run(run_id)
+            asked = questions.find(run, question_id)
+            if not caller.sees_question(run, asked.question):
+                return None
+            given = asked.answer or Answer()
+            return Answer(
+                question_id=question_id, verdict=given.verdict, user=given.user, request_id=given.request_id
+            )
+
+        with suppress(NotFound):
+            reader = self._readers.of(run_id or "?")
+            caller.of_questions.require_may_read(await reader.root(), run_id)
+            with suppress(NotFound):
+                return await reader.read_latest(view)
+            if earlier := await reader.earlier(questions.number_of(question_id)):
+                return view(earlier)
+        return None

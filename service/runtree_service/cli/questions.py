@@ -30,6 +30,7 @@ def describe(question: pb.Question) -> str:
         else question.text
     )
     lines += [f"  | {line}" for line in render.printable(text).splitlines()]
+    lines += [f"  |   {render.one_line(task)}" for task in question.tasks]
     if question.kind == pb.QUESTION_KIND_ASK and (schema := from_payload(question.schema_payload)):
         lines.append(f"  The answer must match {visible_json(schema)}")
     if question.needs_other_user:

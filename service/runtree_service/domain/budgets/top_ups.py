@@ -10,7 +10,7 @@ from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
 
-FIELDS = {"max_tokens": "tokens", "max_cost_micros": "millionths of a dollar"}
+FIELDS = ("max_tokens", "max_cost_micros")
 
 
 def is_awaited(run: Run) -> bool:
@@ -73,6 +73,17 @@ def _highest(run: Run) -> dict[str, int]:
     }
 
 
+def _change(field: str, now: int, to: int) -> str:
+    if field == "max_tokens":
+        return f"from {now:,} to {to:,} tokens"
+    return f"from {_dollars(now)} to {_dollars(to)}"
+
+
+def _dollars(micros: int) -> str:
+    whole, part = divmod(micros, 10**6)
+    return f"${whole:,}.{f'{part:06}'.rstrip('0'):0<2}"
+
+
 def _question(
     run: Run, fields: list[str], lefts: kept.Amounts, needed: kept.Amounts, highest: dict[str, int]
 ) -> pb.Question:
@@ -90,7 +101,7 @@ def _question(
                 now + max(int(-left), 0) + max(getattr(first, field), int(need)), highest[field]
             )
     schema = {"type": "object", "properties": properties, "required": fields, "additionalProperties": False}
-    changes = " and ".join(f"from {getattr(budget, f):,} to {to:,} {FIELDS[f]}" for f, to in proposal.items())
+    changes = " and ".join(_change(f, getattr(budget, f), to) for f, to in proposal.items())
     return pb.Question(
         kind=pb.QUESTION_KIND_BUDGET,
         text=f"The budget has run out. Raise it {changes}?",

@@ -1,14 +1,18 @@
 """A batch that policy holds: its parent pauses, and a question asks whether it may start."""
 
+from itertools import islice
+
 from runtree.v1 import event_pb2 as ev
 from runtree.v1 import talk_pb2 as pb
-from runtree.v1.run_pb2 import Estimate
+from runtree.v1.run_pb2 import Estimate, RunSpec
 from runtree.values import to_payload
 from runtree_service.domain.children.family import Batch, Family
 from runtree_service.domain.questions import questions
 from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
+
+SHOWN_TASKS, SHOWN_CHARS = 20, 200
 
 
 def is_above_policy(run: Run, expected: Estimate) -> bool:
@@ -51,4 +55,12 @@ def _question(batch: Batch) -> pb.Question:
         kind=pb.QUESTION_KIND_FAN_OUT,
         text=f"Start {expected.children} children ({agents[:200]}){cost and f', for {cost}'}?",
         arguments_payload=to_payload({"children": expected.children}, "arguments"),
+        tasks=[_task(child.terms.spec) for child in islice(batch.queue or (), SHOWN_TASKS)],
     )
+
+
+def _task(spec: RunSpec) -> str:
+    params = spec.params_payload
+    given = spec.prompt or spec.prompt_blob.beginning, params.json or params.blob.beginning
+    shown = (f"{text[:SHOWN_CHARS]}{'…' * (len(text) > SHOWN_CHARS)}" for text in given if text)
+    return " ".join([f"{spec.agent}:", *shown])

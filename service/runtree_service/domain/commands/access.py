@@ -62,6 +62,13 @@ class Caller:
         is_for_tenant = not self.scopes.isdisjoint({APPROVE, ADMIN})
         return replace(self, scopes=self.scopes | {READ_TENANT}) if is_for_tenant else self
 
+    def sees_question(self, run: Run, question: Question) -> bool:
+        """Of a tree of its tenant."""
+        if question.kind == QUESTION_KIND_MISMATCH:
+            return ADMIN in self.scopes
+        is_own = READ in self.scopes and run.terms.user == self.user
+        return is_own or not self.scopes.isdisjoint({APPROVE, READ_TENANT})
+
     def require_may_answer(self, run: Run, question: Question, approves: bool) -> None:
         if question.kind == QUESTION_KIND_MISMATCH:
             return self.require(ADMIN)
