@@ -9,6 +9,7 @@ import sys
 # gRPC would log a line each time that a workload starts a process.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
+from benchmarks.batches import batches
 from benchmarks.burst import burst
 from benchmarks.caches import caches
 from benchmarks.closing import closing
@@ -48,6 +49,7 @@ WORKLOADS = {
         repair,
         queues,
         caches,
+        batches,
         retries,
         bulk,
         search,

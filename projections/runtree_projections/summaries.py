@@ -3,7 +3,7 @@
 from collections.abc import MutableMapping
 
 from runtree.runs import ENDS, add_usage, lineage, title_of
-from runtree.v1.event_pb2 import Continued, RunEvent
+from runtree.v1.event_pb2 import HOLD_UP_BATCH, Continued, RunEvent
 from runtree.v1.run_pb2 import Run, Usage
 
 # No other kind leaves a summary changed at the end of a commit, so most of the log need not be read.
@@ -11,7 +11,7 @@ KINDS = ENDS | {
     *("spawned", "started", "paused", "resumed", "returned", "claimed", "released"),
     *("announced", "awaiting", "polled", "collected", "call_cancelled", "usage_reported"),
     *("receiving", "received", "question_asked", "question_closed", "parked", "unparked", "stopping"),
-    *("queued", "dequeued", "admitted", "continuing", "continued", "labelled"),
+    *("queued", "dequeued", "admitted", "continuing", "continued", "labelled", "held_up"),
 }
 # These change a run's ancestors too.
 ROLLED_UP = ("usage_reported", "question_asked", "question_closed")
@@ -41,6 +41,8 @@ def fold(runs: MutableMapping[str, Run], event: RunEvent) -> list[str]:
         run.park_reason, changed = event.parked.error.message if kind == "parked" else "", True
     if kind == "queued" or (run.queue_reason and (kind in ("admitted", "dequeued") or kind in ENDS)):
         run.queue_reason, changed = event.queued.reason, True
+    if (kind == "held_up" or kind in ENDS) and run.awaiting_batch != (event.held_up.cause == HOLD_UP_BATCH):
+        run.awaiting_batch, changed = not run.awaiting_batch, True
     if kind == "started" and not run.HasField("start_time"):
         run.start_time.CopyFrom(event.time)
     elif kind == "continued":

@@ -15,6 +15,8 @@ from google.protobuf.descriptor import ServiceDescriptor
 from runtree.v1 import agent_service_pb2, run_service_pb2, schedule_service_pb2, worker_service_pb2
 from runtree.v1.model_call_pb2 import GetModelCallResponse
 from runtree_service import files, schemas
+from runtree_service.agents.batches.courier import Courier
+from runtree_service.agents.batches.results import BatchResults
 from runtree_service.agents.catalog import Catalog, build_catalog
 from runtree_service.agents.folder import Folder, read_folder
 from runtree_service.agents.sandbox.patches import patch
@@ -203,6 +205,7 @@ def _assemble(
     caps = DailyCaps(store, projector, rules, clock)
     limits = SharedLimits(settings.limits, store, hints["limits"])
     queues = RunQueues(settings.limits, trees, store, hints["queues"])
+    batches = BatchResults(trees, store, rules, hints["batch_results"], hints["batch_calls"])
     permits, isolation = settings.permits(settings.max_concurrent_steps), CrashIsolation(settings, clock)
     jobs = Jobs(store, projector, tasks)
     runners = {**catalog.runners, **dict.fromkeys(JOBS, jobs.run)}
@@ -218,7 +221,7 @@ def _assemble(
         trees, resting_count, store, projector, permits, streams, commit_times, lambda: pressure.refusals
     )
     listeners: list[Listener] = [caps, copies, garbage, parked, feed, isolation, launcher, dispatcher]
-    listeners += [QueuedTurns(readers), queues, Snapshots(store, tasks), jobs, metrics, pressure]
+    listeners += [QueuedTurns(readers), queues, batches, Snapshots(store, tasks), jobs, metrics, pressure]
     listeners += catalog.listeners
     if insider:
         listeners.insert(0, insider)
@@ -241,7 +244,7 @@ def _assemble(
         insider.enter(Insides(store, owner, launcher, queues))
 
     def only_waits(live: LiveTree) -> bool:
-        return launcher.agents_wait(live) and queues.may_rest(live)
+        return launcher.agents_wait(live) and queues.may_rest(live) and batches.may_rest(live)
 
     idle = IdleTrees(owner, store, clock, only_waits, settings.rest_after_seconds)
     replica = Replica(owner, store, rules, agents, idle, parked, dispatcher, hints, log_grew, tasks)
@@ -321,6 +324,8 @@ def _assemble(
         Retention(store, rules, settings.retention_days, days).start(tasks)
         limits.start(tasks)
         queues.start(tasks, replica.wake)
+        batches.start(tasks, replica.wake, settings.batch_poll_seconds)
+        Courier(settings, store, finder, tasks, hints["batch_results"], hints["batch_calls"]).start()
         dispatcher.start()
         stack.push_async_callback(dispatcher.stop)
         if webhook:

@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     labels: Mapping[str, str]
     conversation: str
     instructions: str
+    batch: bool
     idempotency_key: str
 
 

@@ -76,6 +76,8 @@ class _HoldUpEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_HoldUp.ValueTy
     """Its calls wait for a shared limit or a permit."""
     HOLD_UP_NO_HOST: _HoldUp.ValueType  # 2
     """No server has its agent."""
+    HOLD_UP_BATCH: _HoldUp.ValueType  # 370
+    """Its model call waits in a provider's batch."""
 
 class HoldUp(_HoldUp, metaclass=_HoldUpEnumTypeWrapper):
     """What holds a run up."""
@@ -86,6 +88,8 @@ HOLD_UP_QUEUE: HoldUp.ValueType  # 1
 """Its calls wait for a shared limit or a permit."""
 HOLD_UP_NO_HOST: HoldUp.ValueType  # 2
 """No server has its agent."""
+HOLD_UP_BATCH: HoldUp.ValueType  # 370
+"""Its model call waits in a provider's batch."""
 Global___HoldUp: _TypeAlias = HoldUp  # noqa: Y015
 
 @_typing.final
@@ -1494,6 +1498,7 @@ class ModelRequested(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     RESERVED_FIELD_NUMBER: _builtins.int
     INPUT_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model, as "provider:model"."""
     @_builtins.property
@@ -1504,20 +1509,55 @@ class ModelRequested(_message.Message):
     def input(self) -> Global___ModelInput:
         """What the model is sent. Format 1 did not record it."""
 
+    @_builtins.property
+    def batch(self) -> Global___BatchRequest:
+        """Set if it goes through the provider's batch API. It then outlasts a crash, a rest and the run's stop."""
+
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
         reserved: _run_pb2.Usage | None = ...,
         input: Global___ModelInput | None = ...,
+        batch: Global___BatchRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "reserved", b"reserved"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "input", b"input", "reserved", b"reserved"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "model", b"model", "reserved", b"reserved"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "input", b"input", "model", b"model", "reserved", b"reserved"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelRequested: _TypeAlias = ModelRequested  # noqa: Y015
+
+@_typing.final
+class BatchRequest(_message.Message):
+    """An attempt's place in a provider's batch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    MODEL_INDEX_FIELD_NUMBER: _builtins.int
+    LOWERED_BY_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Its `custom_id` there."""
+    model_index: _builtins.int
+    """Which of the run's models it asks: 0 is its own, and the others are its fallbacks."""
+    lowered_by: _builtins.str
+    """The budget that lowered its output cap, if one did."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        model_index: _builtins.int = ...,
+        lowered_by: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "lowered_by", b"lowered_by", "model_index", b"model_index"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchRequest: _TypeAlias = BatchRequest  # noqa: Y015
 
 @_typing.final
 class ModelInput(_message.Message):

@@ -168,6 +168,7 @@ class RunSpec(_message.Message):
     CONVERSATION_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """The agent's name, as ListAgents gives it."""
     prompt: _builtins.str
@@ -185,6 +186,10 @@ class RunSpec(_message.Message):
     instructions: _builtins.str
     """On a spawn: makes the child a model agent of the parent's own, which needs no file. It is like
     "general", with these instructions. Its name must be that of the parent's agent, a dot, and more.
+    """
+    batch: _builtins.bool
+    """Markdown agents, in this run and below, call their models through the provider's batch API:
+    at half the price, and up to 24 hours a call.
     """
     @_builtins.property
     def prompt_blob(self) -> _payload_pb2.Blob:
@@ -240,10 +245,11 @@ class RunSpec(_message.Message):
         conversation: _builtins.str = ...,
         files: _abc.Iterable[_file_pb2.File] | None = ...,
         instructions: _builtins.str = ...,
+        batch: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "budget", b"budget", "max_wall_seconds", b"max_wall_seconds", "output_schema", b"output_schema", "output_schema_payload", b"output_schema_payload", "params", b"params", "params_payload", b"params_payload", "prompt_blob", b"prompt_blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "agent", b"agent", "budget", b"budget", "conversation", b"conversation", "files", b"files", "instructions", b"instructions", "labels", b"labels", "max_wall_seconds", b"max_wall_seconds", "model", b"model", "output_schema", b"output_schema", "output_schema_payload", b"output_schema_payload", "params", b"params", "params_payload", b"params_payload", "prompt", b"prompt", "prompt_blob", b"prompt_blob", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds", "agent", b"agent", "batch", b"batch", "budget", b"budget", "conversation", b"conversation", "files", b"files", "instructions", b"instructions", "labels", b"labels", "max_wall_seconds", b"max_wall_seconds", "model", b"model", "output_schema", b"output_schema", "output_schema_payload", b"output_schema_payload", "params", b"params", "params_payload", b"params_payload", "prompt", b"prompt", "prompt_blob", b"prompt_blob", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_wall_seconds: _TypeAlias = _typing.Literal["max_wall_seconds"]  # noqa: Y015
     _WhichOneofArgType__max_wall_seconds: _TypeAlias = _typing.Literal["_max_wall_seconds", b"_max_wall_seconds"]  # noqa: Y015
@@ -598,6 +604,7 @@ class Run(_message.Message):
     QUEUE_REASON_FIELD_NUMBER: _builtins.int
     ERROR_REASON_FIELD_NUMBER: _builtins.int
     REHEARSAL_FIELD_NUMBER: _builtins.int
+    AWAITING_BATCH_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """A root's id is its tree's id. A child's is its parent's, a dot and a number."""
     parent_run_id: _builtins.str
@@ -638,6 +645,8 @@ class Run(_message.Message):
     """If it ended with an error, that error's reason."""
     rehearsal: _builtins.bool
     """Its tree is a rehearsal."""
+    awaiting_batch: _builtins.bool
+    """Its model call waits in a provider's batch."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Its labels, inherited ones included."""
@@ -696,10 +705,11 @@ class Run(_message.Message):
         queue_reason: _builtins.str = ...,
         error_reason: _builtins.str = ...,
         rehearsal: _builtins.bool = ...,
+        awaiting_batch: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "end_time", b"end_time", "spawn_time", b"spawn_time", "start_time", b"start_time", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "awaiting_input", b"awaiting_input", "budget", b"budget", "conversation", b"conversation", "end_time", b"end_time", "error_reason", b"error_reason", "forked_at_sequence", b"forked_at_sequence", "forked_from", b"forked_from", "labels", b"labels", "mode", b"mode", "open_questions", b"open_questions", "parent_run_id", b"parent_run_id", "park_reason", b"park_reason", "queue_reason", b"queue_reason", "rehearsal", b"rehearsal", "retried_by", b"retried_by", "reused", b"reused", "run_id", b"run_id", "schedule", b"schedule", "spawn_time", b"spawn_time", "start_time", b"start_time", "status", b"status", "stop_reason", b"stop_reason", "title", b"title", "total_usage", b"total_usage", "usage", b"usage", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "awaiting_batch", b"awaiting_batch", "awaiting_input", b"awaiting_input", "budget", b"budget", "conversation", b"conversation", "end_time", b"end_time", "error_reason", b"error_reason", "forked_at_sequence", b"forked_at_sequence", "forked_from", b"forked_from", "labels", b"labels", "mode", b"mode", "open_questions", b"open_questions", "parent_run_id", b"parent_run_id", "park_reason", b"park_reason", "queue_reason", b"queue_reason", "rehearsal", b"rehearsal", "retried_by", b"retried_by", "reused", b"reused", "run_id", b"run_id", "schedule", b"schedule", "spawn_time", b"spawn_time", "start_time", b"start_time", "status", b"status", "stop_reason", b"stop_reason", "title", b"title", "total_usage", b"total_usage", "usage", b"usage", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,6 +27,8 @@ export interface Options {
   labels?: Record<string, string>;
   conversation?: string;
   instructions?: string;
+  /** Markdown agents, in the run and below, use their provider's batch API, at half the price. */
+  batch?: boolean;
   idempotencyKey?: string;
 }
 
@@ -45,12 +47,12 @@ export const MODES = {
 export const WHENS = { all: ReturnWhen.ALL, any: ReturnWhen.ANY };
 
 export function toRunSpec(spec: Spec): MessageInitShape<typeof RunSpecSchema> {
-  const { agent, prompt, tools, model, maxWallSeconds, labels, conversation, instructions } = spec;
+  const { agent, prompt, tools, model, maxWallSeconds, labels, conversation, instructions, batch } = spec;
   // The API would take it for no list.
   if (tools?.length === 0)
     throw refusal("INVALID_FIELD", "an empty list would allow every tool: name one, or leave it out", "tools");
   return {
-    ...{ agent, prompt, tools, model, maxWallSeconds, labels, conversation, instructions },
+    ...{ agent, prompt, tools, model, maxWallSeconds, labels, conversation, instructions, batch },
     paramsPayload: objectPayload(spec.params, "spec.params"),
     files: toReferences(spec.files),
     outputSchemaPayload: objectPayload(spec.outputSchema, "spec.output_schema"),

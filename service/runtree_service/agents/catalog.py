@@ -184,6 +184,7 @@ def _model_profile(
         output_schema=agent.output_schema,
         max_wall_seconds=agent.max_wall_seconds or 0,
         stateful=granted.stateful,
+        batch=agent.batch,
         max_model_calls=agent.max_iterations + agent.closing_turn,
         budget=Budget(**agent.budget.model_dump()),
         spawn_policy=agent.spawn_policy.to_proto(),

@@ -85,6 +85,8 @@ class ModelAgent(Tuning, Definition):
     """Model turns before it has to answer."""
     closing_turn: bool = True
     """At that limit, one more call without tools writes the answer."""
+    batch: bool = False
+    """Its calls, and those of agents below it, use the provider's [batch API](../guides/batches.md)."""
     max_wall_seconds: float | None = Field(default=None, gt=0)
     """Its wall limit: the default, and the most that a spec may ask for."""
     budget: BudgetTable = BudgetTable()

@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import math
+import os
 import re
 from collections import deque
 
@@ -10,6 +12,7 @@ from runtree.metered.rules import RULES
 from runtree.v1.action_pb2 import Reserve, Settle
 from runtree_service.agents import families, prices, tuning
 from runtree_service.agents.prices import OwnPrices, PublishedPrices
+from runtree_service.domain.calls import batched
 from runtree_service.domain.rules.rules import ModelFacts
 from runtree_service.settings import Settings
 from runtree_service.settings.tables import ModelTable, ProviderTable, Tuning
@@ -114,7 +117,10 @@ class ModelBook:
     def bill(self, model: str, settle: Settle) -> tuple[str, int | None]:
         model = self._answered_by(model, settle.model) if settle.model else model
         known = self._prices(model)
-        return model, settle.usage.cost_micros or (known.cost(settle.usage, settle.tier) if known else None)
+        cost = known.cost(settle.usage, settle.tier) if known else None
+        if known and cost and settle.tier == batched.TIER and cost == known.cost(settle.usage, ""):
+            cost = math.ceil(cost * batched.PRICE)  # It has no price of its own for a batch.
+        return model, settle.usage.cost_micros or cost
 
     def table(self, model: str) -> ModelTable:
         return self._tables.get(model) or ModelTable.model_construct(id=model)
@@ -181,7 +187,14 @@ class ModelBook:
             known.listed if known and self.seller(model) == ROUTER else None,
             self._vouched | (priced if table.input_price is not None else set()),
             max_input_tokens=max(table.context_window or 0, published),
+            has_batch_api=self._has_batch_api(table.id.partition(":")[0]),
         )
+
+    def _has_batch_api(self, provider: str) -> bool:
+        table = self.providers.get(provider, ProviderTable(batch_api=False))
+        url = table.base_url or os.environ.get(f"{table.api.removesuffix('-chat').upper()}_BASE_URL")
+        is_maker = not url or any(_is_at(url, maker) for maker in MAKERS)
+        return is_maker if table.batch_api is None else table.batch_api
 
     def _find_prices(self, model: str) -> OwnPrices | PublishedPrices | None:
         table = self.table(model)

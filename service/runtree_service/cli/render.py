@@ -13,7 +13,7 @@ from rich.text import Text
 
 from runtree.agents.results import STATUSES, Status
 from runtree.runs import lineage
-from runtree.v1.event_pb2 import HOLD_UP_NO_HOST, HOLD_UP_QUEUE, Announced, HeldUp, RunEvent
+from runtree.v1.event_pb2 import HOLD_UP_BATCH, HOLD_UP_NO_HOST, HOLD_UP_QUEUE, Announced, HeldUp, RunEvent
 from runtree.v1.run_pb2 import Reuse, Run, Usage
 from runtree.v1.talk_pb2 import Answer, Verdict
 from runtree.values.structs import lift
@@ -31,7 +31,11 @@ LOOKS = {
     Status.TIMED_OUT: ("!", "red"),
 }
 SKIPPED = "skipped: the run was parked, no host came in time, or cleanup_seconds ran out"
-HOLD_UPS = {HOLD_UP_QUEUE: "waits for a shared limit or a permit", HOLD_UP_NO_HOST: "no server has its agent"}
+HOLD_UPS = {
+    HOLD_UP_QUEUE: "waits for a shared limit or a permit",
+    HOLD_UP_NO_HOST: "no server has its agent",
+    HOLD_UP_BATCH: "waits for a provider's batch",
+}
 
 
 def printable(text: str) -> str:
@@ -92,10 +96,11 @@ def is_cleaning_up(run: Run) -> bool:
 
 
 def waits(run: Run) -> str:
-    """Its own wait for a person, and the questions in it and below it."""
+    """Its own wait for a person or a batch, and the questions in it and below it."""
     count = run.open_questions
     questions = f"{count:,} open question{'s' * (count != 1)}" * bool(count)
-    return ", ".join(filter(None, ["awaiting input" * run.awaiting_input, questions]))
+    own = ["awaiting input" * run.awaiting_input, "awaiting a provider's batch" * run.awaiting_batch]
+    return ", ".join(filter(None, [*own, questions]))
 
 
 def verdict(answer: Answer) -> str:

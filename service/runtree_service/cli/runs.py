@@ -52,6 +52,9 @@ Tokens = Annotated[
 Cost = Annotated[
     int, typer.Option(min=0, max=2**63 - 1, help="Its budget in millionths of a dollar.", show_default=False)
 ]
+Batch = Annotated[
+    bool, typer.Option("--batch", help="Use the provider's batch API: half the price, up to a day a call.")
+]
 AskForBudget = Annotated[
     bool, typer.Option("--ask-for-budget", help="When the budget runs out, ask a person to raise it.")
 ]
@@ -106,6 +109,7 @@ async def run(
     max_tokens: Tokens = 0,
     max_cost_micros: Cost = 0,
     ask_for_budget: AskForBudget = False,
+    batch: Batch = False,
     label: Labels = None,
     as_json: Json = False,
     server: Server = DEFAULT_SERVER,
@@ -116,7 +120,7 @@ async def run(
     options = spec_options(
         params, model, tool, max_wall_seconds, max_tokens, max_cost_micros, label, ask_for_budget
     )
-    options["idempotency_key"], options["conversation"] = key, conversation
+    options["idempotency_key"], options["conversation"], options["batch"] = key, conversation, batch
     options["files"] = [File(path) for path in file or ()]
     async with await connect(server, token, tls) as client:
         handle = await client.start(agent, read_prompt(prompt), **options)

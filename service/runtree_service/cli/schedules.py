@@ -43,6 +43,7 @@ async def define(
     max_wall_seconds: runs.Wall = None,
     max_tokens: runs.Tokens = 0,
     max_cost_micros: runs.Cost = 0,
+    batch: runs.Batch = False,
     label: runs.Labels = None,
     as_json: Json = False,
     server: Server = DEFAULT_SERVER,
@@ -50,7 +51,7 @@ async def define(
     tls: Tls = "",
 ) -> None:
     options = runs.spec_options(params, model, tool, max_wall_seconds, max_tokens, max_cost_micros, label)
-    options["files"] = [File(path) for path in file or ()]
+    options["files"], options["batch"] = [File(path) for path in file or ()], batch
     text = runs.read_prompt(prompt)
     async with await connect(server, token, tls) as client:
         save = client.create_schedule if context.info_name == "create" else client.update_schedule

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from runtree.runs import ENDS
-from runtree.v1.event_pb2 import RunEvent
+from runtree.v1.event_pb2 import HOLD_UP_BATCH, RunEvent
 from runtree.v1.talk_pb2 import Question
 from runtree_service.cli import questions, render
 
@@ -34,7 +34,9 @@ class Waits:
             )
         elif kind == "queued":
             self._states[event.run_id] = _queued(event)
-        elif kind in ENDS or kind in ("admitted", "dequeued", "unparked", "returned", "stopping"):
+        elif event.held_up.cause == HOLD_UP_BATCH:
+            self._states[event.run_id] = "waiting for a provider's batch, which can take up to 24 hours"
+        elif kind in ENDS or kind in ("admitted", "dequeued", "unparked", "returned", "stopping", "held_up"):
             self._states.pop(event.run_id, None)
         if event.run_id != self._run_id:
             return

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from runtree.v1.event_pb2 import RunEvent
 from runtree_service.domain import jobs, workspace
 from runtree_service.domain.budgets import kept, reservations, usage
-from runtree_service.domain.calls import calls, memory, requests, retries, state, text, tool_counts
+from runtree_service.domain.calls import batched, calls, memory, requests, retries, state, text, tool_counts
 from runtree_service.domain.children import family, limits, polling, turns
 from runtree_service.domain.commands import answers, claims
 from runtree_service.domain.forks import tally
@@ -21,6 +21,7 @@ CONCEPTS = (
     lifecycle.APPLY,
     calls.APPLY,
     retries.APPLY,
+    batched.APPLY,
     text.APPLY,
     state.APPLY,
     labels.APPLY,

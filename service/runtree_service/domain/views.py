@@ -100,6 +100,7 @@ def summary(run: Run) -> Summary:
         budget=budget_of(run) if terms.spec.HasField("budget") else None,
         open_questions=run[Questions].open_below if Questions in run.slices else 0,
         awaiting_input=run.awaiting_input,
+        awaiting_batch=run.awaits_batch and not run.ended,
         conversation=terms.spec.conversation,
         forked_from=terms.fork.run_id,
         forked_at_sequence=terms.fork.at_sequence,

@@ -98,6 +98,10 @@ class Settings(BaseSettings, Limits, Capacity):
     """`debug` also logs each run's start and end."""
     max_model_attempts: int = Field(default=8, ge=1)
     """Tries of one model call on each of its models, for 429s, 5xx and broken streams."""
+    batch_gather_seconds: float = Field(default=5, ge=0, le=3600)
+    """A [provider's batch](../guides/batches.md) is submitted once no call has joined it for this long."""
+    batch_poll_seconds: float = Field(default=30, gt=0, le=3600)
+    """How often the provider is asked whether a batch has ended."""
     vouch_for: tuple[str, ...] = ()
     """Fields, tools, contents and models that a budget lets through, though it cannot bound them."""
     max_parallel_tool_calls: int = Field(default=10, ge=1)

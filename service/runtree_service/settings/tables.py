@@ -58,6 +58,8 @@ class ProviderTable(Table):
     """Send the output cap under this name, not `max_tokens`. Unset does so only to OpenAI itself."""
     prompt_caching: bool | None = None
     """Whether it [caches](../guides/caching.md). Give `false` for a server that refuses `cache_control`."""
+    batch_api: bool | None = None
+    """It has its maker's [batch API](../guides/batches.md). Unset means only OpenAI and Anthropic do."""
     counts_documents: bool = False
     """Trust its count of a PDF's tokens, as for a proxy that passes the question to OpenAI or Anthropic."""
 

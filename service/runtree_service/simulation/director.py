@@ -106,6 +106,8 @@ class Director(Insider):
     def _only_waits(self, live: LiveTree) -> bool:
         if steps := self.steps_that_wait[live.tree.id]:
             return steps >= len(live.in_flight)
+        if any(run.awaits_batch and not run.ended for run in live.tree.runs.values()):
+            return False  # Its provider goes by the real time.
         return live.idle and self._insides.launcher.agents_wait(live) and not _workers_work(live)
 
 

@@ -61,7 +61,7 @@ Model = Callable[[ModelRequest], Reply | Awaitable[Reply]]
 
 def redirect(settings: Settings) -> None:
     """Models keep their names and prices, and need no key."""
-    here = ProviderTable(api="openai-chat", base_url=f"http://{HOST}/v1")
+    here = ProviderTable(api="openai-chat", base_url=f"http://{HOST}/v1", batch_api=True)
     settings.providers = dict.fromkeys([*BUILT_IN, *settings.providers, "simulated"], here)
     settings.models = {"simulated": DEFAULT, **settings.models}
 
@@ -95,6 +95,10 @@ async def _answer(agent: str, model: Model, request: "httpx2.Request") -> "httpx
     tools = [each["function"]["name"] for each in body.get("tools", ())]
     reply = model(ModelRequest(agent, "\n".join(map(_text, given)), said, tools))
     delta = _delta(await reply if inspect.isawaitable(reply) else reply, f"call_{len(said)}")
+    if not body.get("stream"):  # For a batch.
+        whole, billed = _chunks(body, delta)
+        whole["choices"][0]["message"] = whole["choices"][0].pop("delta")
+        return httpx2.Response(200, json=billed | whole | {"object": "chat.completion"})
     events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in _chunks(body, delta))
     return httpx2.Response(
         200, headers={"content-type": "text/event-stream"}, text=f"{events}data: [DONE]\n\n"

@@ -28,7 +28,9 @@ def write(db: Database, replica: str, holds: Sequence[Hold], left: Mapping[str, 
         sql = "SELECT id FROM trees WHERE id = ANY(?) AND owner = ?"
         owned = {row["id"] for row in tx.query(sql, [hold.tree_id for hold in holds], replica)}
         holds = [hold for hold in holds if hold.tree_id in owned]
-        ended = "NOT EXISTS (SELECT 1 FROM trees WHERE id = tree_id AND wakes_at = 0)"  # Or at rest.
+        # A tree at rest has no calls in flight, but for those in a provider's batch.
+        is_at_work = "wakes_at = 0 OR EXISTS (SELECT 1 FROM batch_calls WHERE batch_calls.tree_id = trees.id)"
+        ended = f"NOT EXISTS (SELECT 1 FROM trees WHERE id = tree_id AND ({is_at_work}))"
         tx.query(f"DELETE FROM cap_holds WHERE tree_id = ANY(?) OR {ended}", list(owned))
         held = dict.fromkeys(left, 0)
         sql = "SELECT tenant, sum(cost) AS cost FROM cap_holds WHERE tenant = ANY(?) GROUP BY tenant"

@@ -199,7 +199,8 @@ def remove(log: Log, tx: Transaction, doomed: dict[str, Due], tombstones: Mappin
     streams += [*map(segments.pruned_stream, doomed), *map(blankings_stream, doomed)]
     for table in ("events", "snapshots"):
         tx.query(f"DELETE FROM {table} WHERE originator_id = ANY(?)", streams)
-    tx.query("DELETE FROM inbox WHERE tree_id = ANY(?)", list(doomed))
+    for table in ("inbox", "batch_calls"):
+        tx.query(f"DELETE FROM {table} WHERE tree_id = ANY(?)", list(doomed))
     holds.release(tx, list(doomed))
     for tree_id in doomed:
         run_rows.delete(tx, tree_id)

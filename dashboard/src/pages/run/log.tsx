@@ -65,6 +65,7 @@ const HOLD_UPS = {
   [HoldUp.UNSPECIFIED]: "",
   [HoldUp.QUEUE]: "by a limit or a permit",
   [HoldUp.NO_HOST]: "as no server has its agent",
+  [HoldUp.BATCH]: "by a provider's batch",
 };
 
 function summarise({ kind, callLabel }: RunEvent, tree: Tree): string {

@@ -55,7 +55,7 @@ export function toChild(spec: ChildSpec) {
   checkNames(
     spec,
     "agent prompt params files tools model outputSchema maxWallSeconds budget labels conversation " +
-      "instructions idempotencyKey",
+      "instructions batch idempotencyKey",
   );
   const { agent, prompt = "", params, outputSchema, tools = [], idempotencyKey } = spec;
   if (typeof agent === "function") throw new TypeError("give an agent's name, or what agent() returned");

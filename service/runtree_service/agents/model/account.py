@@ -8,6 +8,7 @@ from runtree.metered.accounts import Account
 from runtree.v1.action_pb2 import Action, Grant, Reserve, Settle
 from runtree.v1.event_pb2 import ModelResponded, Summarized
 from runtree.v1.run_pb2 import Error, Usage
+from runtree_service.agents.model.batch_waits import behind_batches
 from runtree_service.agents.model.file_loading import Load
 from runtree_service.agents.model.provider import Provider
 from runtree_service.domain.budgets.reservations import Reserved
@@ -45,14 +46,14 @@ class AgentAccount(Account):
         self._execution, self._provider, self.call = execution, provider, call
         self.put_off: Reserve | None = None  # A request with files that found no room.
         self._reserved_ahead: Reserve | None = None
-        self._load = load
         self._run_out: attempts.RunOut | None = None
+        self.load = load
         self._permits = AsyncExitStack()
 
     async def __aenter__(self) -> None:
         provider = self._provider
         attempt = self._execution.attempt(
-            MODEL_CALL, provider.limit, own=self._load or provider.permits, read_only=True
+            MODEL_CALL, provider.limit, own=self.load or provider.permits, read_only=True
         )
         await self._permits.enter_async_context(attempt)
 
@@ -68,10 +69,10 @@ class AgentAccount(Account):
         ahead, self._reserved_ahead = self._reserved_ahead, None
         if not (ahead and _needs(ahead) == _needs(request)):
             self.close(SENT_AGAIN)
-            if self._load and (self.put_off or not await self._take_room(request)):
+            if self.load and (self.put_off or not await self._take_room(request)):
                 self.put_off = self.put_off or request
                 raise refusal("NO_ROOM", "it has to wait")
-            if not self._load:
+            if not self.load:
                 await self._wait_for_room(request)
         assert self.grant is not None
         await self._execution.cleared()
@@ -94,8 +95,10 @@ class AgentAccount(Account):
         caps, live, call = self._execution.caps, self._execution.live, self._call_of(request)
         while not await self._take_room(request):
             await self._permits.aclose()  # A call that waits for room holds nothing.
-            while metering.must_wait(*call) or caps.seems_full(live, metering.to_hold(*call)):
-                await caps.wait(live)
+            with behind_batches(self._execution, lambda: metering.must_wait(*call)) as look:
+                while metering.must_wait(*call) or caps.seems_full(live, metering.to_hold(*call)):
+                    look()
+                    await caps.wait(live)
             await self.__aenter__()
 
     async def _take_room(self, request: Reserve) -> bool:

@@ -96,7 +96,7 @@ class ModelCaller:
         waits = dict.fromkeys(self._choices, 0.0)  # The models worth asking, and the wait that each wants.
         while True:
             attempt += 1
-            for choice in [choice for choice, seconds in waits.items() if seconds <= 0]:
+            for choice in self._in_turn(waits):
                 if not await self._may_ask(choice):
                     del waits[choice]
                     why = f"it needs the secret {choice.provider.secret}"
@@ -124,6 +124,9 @@ class ModelCaller:
             seconds = min(max(min(waits.values()), backoff(attempt)), checks.MAX_SECONDS)
             waits = {choice: wait - seconds for choice, wait in waits.items()}
             execution.decide(retries.back_off, MODEL_CALL, error, round(seconds * 1e6), execution.rules)
+
+    def _in_turn(self, waits: dict[Choice, float]) -> list[Choice]:
+        return [choice for choice, seconds in waits.items() if seconds <= 0]
 
     async def _may_ask(self, choice: Choice) -> bool:
         """Nobody is asked for the key of a fallback."""

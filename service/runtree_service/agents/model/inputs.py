@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from copy import copy
 from hashlib import blake2b
 from typing import Any
 
@@ -46,6 +47,13 @@ def to_record(
     )
     record.MergeFrom(origin)
     return record
+
+
+def origin_of(record: ModelInput) -> ModelInput:
+    origin = copy(record)
+    for added in ("setup", "setup_digest", "messages_digest"):
+        origin.ClearField(added)
+    return origin
 
 
 def digest(data: object) -> str:

@@ -28,6 +28,7 @@ from runtree_service.agents.model import (
     structured,
 )
 from runtree_service.agents.model.at_hand import having, whole
+from runtree_service.agents.model.batch_caller import BatchCaller
 from runtree_service.agents.model.caller import ModelCaller
 from runtree_service.agents.model.choices import Choices
 from runtree_service.agents.model.closing import RUN_OUT, Closing
@@ -44,6 +45,7 @@ from runtree_service.agents.model.window import Stated, Window
 from runtree_service.agents.model_book import ModelBook
 from runtree_service.agents.tools.tool import Tool
 from runtree_service.domain.budgets import kept, reservations
+from runtree_service.domain.calls import batched
 from runtree_service.domain.commands import rehearsals
 from runtree_service.domain.forks import messages, turns
 from runtree_service.domain.lifecycle import attempts, lifecycle
@@ -92,7 +94,8 @@ class Runtime:
         choices = await self.choices.of(execution.run.terms.spec.model, agent)
         if agent.reads_files:
             self._files.check_size(execution.run.terms.spec.files)
-        caller = ModelCaller(execution, choices, self._settings.max_model_attempts, self._files)
+        kind = BatchCaller if batched.is_wanted(execution.run.terms) else ModelCaller
+        caller = kind(execution, choices, self._settings.max_model_attempts, self._files)
         tools = await own_tools.of(execution, agent, self._tools)
         toolbox = Toolbox(execution, tools, self._tools, self._settings)
         own, tree = choices[0], execution.live.tree
@@ -185,6 +188,9 @@ class Loop:
     async def _move(self) -> None:
         events, responses = self._run[Transcript].events, self._responses()
         closed = any(event.prompted.closing for event in events)
+        if sent := batched.of(self._run):  # The model has yet to see whatever has come since.
+            self._shows_images = not sent.input.without_images
+            return await self._put(self._request(closed), len(responses) + 1)
         is_followed = self._run.is_forked and not self._run.terms.rehearsal
         if is_followed and self._execution.decide(turns.follow):
             return await asyncio.sleep(0)  # A long transcript must not hold the event loop.
@@ -310,6 +316,9 @@ class Loop:
         file_load = attachments.total_bytes(request.messages) / self._settings.max_request_file_bytes
         if max(image_load, file_load) > 1 and await self._shorten(must=True):
             return
+        await self._put(request, turn)
+
+    async def _put(self, request: Request, turn: int) -> None:
         try:
             await self._reply(request, turn)
         except WindowFull as refusal:
@@ -318,12 +327,13 @@ class Loop:
                 if not (await self._shorten(must=True) or self._window.lower_cap(refusal)):
                     raise
         except RuntreeError as error:
-            if image_load and error.reason == "MODEL_ERROR" and images.REFUSED.search(error.message):
+            has_images = images.load(request.messages, self._settings)
+            if has_images and error.reason == "MODEL_ERROR" and images.REFUSED.search(error.message):
                 self._shows_images = False  # Nothing tells beforehand that a model reads only text.
             elif not isinstance(error, Refused):
                 raise
             elif not await self._get_past_refusal():
-                execution.decide(transcript.withhold)
+                self._execution.decide(transcript.withhold)
                 raise
 
     async def _reply(self, request: Request, turn: int) -> None:
@@ -354,7 +364,7 @@ class Loop:
         return True
 
     def _heed_interrupt(self, interrupt: asyncio.Timeout) -> None:
-        if interrupt.when() is None and mailbox.is_interrupted(self._run):
+        if interrupt.when() is None and mailbox.is_interrupted(self._run) and not batched.of(self._run):
             interrupt.reschedule(0)
 
     async def _shorten(self, must: bool) -> bool:
@@ -375,6 +385,8 @@ class Loop:
         origin.budget_note = budget_notes.for_now(self._execution.live.tree, self._run)
         if self._closing.excerpts:
             origin.excerpts.CopyFrom(self._closing.excerpts)
+        if call := batched.of(self._run):
+            origin = inputs.origin_of(call.input)
         shown = inputs.messages(self._run, self._earlier_turns, origin)
         shown = shown if self._agent.reads_files else attachments.only_listed(shown)
         wanted, least = structured.wanted(self._run), self._closing.least_output()

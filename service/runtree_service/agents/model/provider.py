@@ -23,6 +23,7 @@ from runtree_service.agents.model import (
     thoughts,
 )
 from runtree_service.agents.model.pacing import Pace
+from runtree_service.agents.model.unstreamed import Unstreamed
 from runtree_service.agents.model_book import BUILT_IN, ModelBook
 from runtree_service.settings.tables import Tuning
 
@@ -45,6 +46,7 @@ class Request:
     origin: ModelInput  # How the messages follow from the log.
     wanted: structured.Wanted | None = None
     least_output: int = 0  # A budget may not lower its cap below this.
+    in_batch: bool = False
 
 
 class Provider:
@@ -65,6 +67,7 @@ class Provider:
         self._binds_thinking = may_be_recent or bool(profile.get("anthropic_binds_thinking_blocks"))
         api = book.providers[self._provider].api
         self._schemas = structured.Schemas(self._model, api, self._provider in BUILT_IN)
+        self._batch_schemas = structured.Schemas(Unstreamed(self._model), api, self._provider in BUILT_IN)
         self._tags = think_tags.Tags(self._name)
         self._warned: set[str] = set()
 
@@ -94,8 +97,9 @@ class Provider:
         sent, stamp = thoughts.sendable(request.messages, tools, self.id, self._binds_thinking)
         sent = attachments.filled(think_tags.sendable(sent), files)
         reader = think_tags.Reader(self._tags, sent, write)
+        schemas = self._batch_schemas if request.in_batch else self._schemas
         try:
-            async with self._schemas.stream(sent, settings, tools, request.wanted) as stream:
+            async with schemas.stream(sent, settings, tools, request.wanted) as stream:
                 async for event in stream:
                     reader.take(event)
                 response = reader.finish(stream.get())

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from runtree.v1.event_pb2 import ReservationEnded, RunEvent
 from runtree.v1.run_pb2 import Error, Usage
 from runtree_service.domain.budgets import kept
+from runtree_service.domain.calls import batched
 from runtree_service.domain.rules.rules import ModelFacts
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Apply, Tree
@@ -103,11 +104,11 @@ def end_for_step(tree: Tree, run: Run, step: int) -> None:
 
 
 def abandon(tree: Tree, run: Run, error: Error) -> None:
-    """Ends every model call that the run has open."""
+    """Ends every model call that the run has open, but one in a batch: its provider will say what it cost."""
     for reservation_id, reservation in list(run[Reserved].own.items()) if Reserved in run.slices else ():
         if reservation_id:
             end(tree, run, reservation_id, None)
-        else:
+        elif not batched.of(run):
             tree.record(run, model_failed=error)
             charge(tree, run, reservation, None)
 

@@ -8,6 +8,7 @@ from runtree.v1 import event_pb2 as ev
 from runtree.v1.run_pb2 import Budget, RunSpec, SpawnPolicy
 from runtree.values import to_payload
 from runtree_service import schemas
+from runtree_service.domain.calls import batched
 from runtree_service.domain.children.limits import key_of
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import (
@@ -97,6 +98,8 @@ def _freeze(terms: ev.Spawned, parent: Run | None, rules: Rules) -> ev.Spawned:
         _set_budget(terms, agent.budget)
     _set_tools(terms, agent, parent, rules)
     _set_model(terms, agent, parent, rules)
+    if spec.batch or agent.batch or (parent and parent.terms.spec.batch):
+        _set_batch(terms, rules)
     _set_policy(terms.spawn_policy, inherited, agent.spawn_policy, rules.limits.max_children)
     if parent and (from_above := labels.of(parent)):
         spec.labels.update({**from_above, **spec.labels})
@@ -241,6 +244,13 @@ def _set_model(terms: ev.Spawned, agent: Profile, parent: Run | None, rules: Rul
         if (capped or any(b.max_cost_micros for b in budgets)) and not rules.models.facts(spec.model).cost:
             message = f"{limit} needs a price for {spec.model}: give it one in runtree.toml"
             raise refusal("UNPRICED_MODEL", message, "spec.model")
+
+
+def _set_batch(terms: ev.Spawned, rules: Rules) -> None:
+    spec, spec.batch = terms.spec, True
+    if batched.is_wanted(terms) and not rules.models.facts(spec.model).has_batch_api:
+        fix = "use a model of OpenAI's or Anthropic's, or give its provider `batch_api = true` if it has one"
+        raise refusal("INVALID_FIELD", f"{spec.model} has no batch API: {fix}", "spec.batch")
 
 
 def _set_policy(policy: SpawnPolicy, inherited: SpawnPolicy, own: SpawnPolicy, max_children: int) -> None:

@@ -7,10 +7,17 @@ from typing import NamedTuple
 
 from runtree.errors import RuntreeError, refusal
 from runtree.v1.action_pb2 import Action, Grant, Reserve, Settle
-from runtree.v1.event_pb2 import ModelInput, ModelRequested, ModelResponded, Reserved, Summarized
+from runtree.v1.event_pb2 import (
+    BatchRequest,
+    ModelInput,
+    ModelRequested,
+    ModelResponded,
+    Reserved,
+    Summarized,
+)
 from runtree.v1.run_pb2 import Error, Usage
 from runtree_service.domain.budgets import caps, reservations, top_ups, usage
-from runtree_service.domain.calls import calls, requests, text
+from runtree_service.domain.calls import batched, calls, requests, text
 from runtree_service.domain.lifecycle import attempts, effects, lifecycle
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import ModelFacts, Rules
@@ -26,6 +33,7 @@ class OwnCall(NamedTuple):
     facts: ModelFacts
     sent: ModelInput | None = None
     is_fallback: bool = False  # It is refused where it cannot fit, since another model may yet answer.
+    batch: BatchRequest | None = None
 
 
 @dataclass(slots=True)
@@ -53,7 +61,7 @@ def reserve(tree: Tree, run: Run, action: Action, rules: Rules, own: OwnCall | N
             _ask_for_whole(tree, run, read, facts, lowered_by, rules)
         elif not run.done and (worst := attempts.find_room(tree, run, read, facts, rules)):
             made = Reserved(id=request.id, model=model, usage=worst, context_window=facts.context_window)
-            _record(tree, run, action, made, own, rules)
+            _record(tree, run, action, made, own, lowered_by, rules)
     if worst is None:
         return Grant(id=request.id)
     grant = Grant(id=request.id, granted=True, lowered_by=lowered_by)
@@ -92,7 +100,8 @@ def settle_own(
     tree: Tree, run: Run, request: Settle, outcome: ModelResponded | Summarized | Error, rules: Rules
 ) -> None:
     """For a model agent's call, which ends with its outcome."""
-    run.require_live()
+    if not batched.of(run):  # That one outlasts its run's stop.
+        run.require_live()
     reservation = run[reservations.Reserved].own[""]
     model, used = _bill(tree, reservation.model, request, rules)
     if isinstance(outcome, Error):
@@ -125,16 +134,19 @@ def _bill(tree: Tree, asked: str, request: Settle, rules: Rules) -> tuple[str, U
 
 def _saving(model: str, request: Settle, rules: Rules) -> int:
     """At the listed prices, also where the provider names the cost itself. A cache write makes it less."""
-    if not (request.usage.cached_tokens or request.usage.cache_write_tokens):
+    if not (request.usage.cached_tokens or request.usage.cache_write_tokens or request.tier == batched.TIER):
         return 0
     listed = Settle(usage=request.usage, tier=request.tier)
     listed.usage.cost_micros = 0
     paid = rules.models.bill(model, listed)[1] or 0
     listed.usage.cached_tokens = listed.usage.cache_write_tokens = 0
+    listed.tier = "" if listed.tier == batched.TIER else listed.tier
     return max((rules.models.bill(model, listed)[1] or 0) - paid, -(request.usage.cost_micros or paid))
 
 
-def _record(tree: Tree, run: Run, action: Action, made: Reserved, own: OwnCall | None, rules: Rules) -> None:
+def _record(
+    tree: Tree, run: Run, action: Action, made: Reserved, own: OwnCall | None, lowered_by: str, rules: Rules
+) -> None:
     if own is None:
         if recorded := requests.to_record(run, action.reserve.parts, rules):
             made.request.CopyFrom(recorded)
@@ -145,6 +157,9 @@ def _record(tree: Tree, run: Run, action: Action, made: Reserved, own: OwnCall |
         sent.setup_digest in tree.root[Setups].digests or sent.setup.ByteSize() > rules.limits.max_turn_bytes
     ):
         requested.input.ClearField("setup")
+    if own.batch:
+        requested.batch.CopyFrom(own.batch)
+        requested.batch.id, requested.batch.lowered_by = batched.new_id(tree), lowered_by
     tree.record(run, model_requested=requested)
 
 

@@ -46,7 +46,7 @@ def is_halted(run: Run, cleans_up: bool = False) -> bool:
 def is_at_work(run: Run) -> bool:
     """As opposed to only waiting. Then a crash of its host may be its own doing."""
     made = run[Calls]
-    if is_halted(run) or run.parked or made.asks_again or run.continuing:
+    if is_halted(run) or run.parked or made.asks_again or run.continuing or run.awaits_batch:
         return False
     waits = made.waits or run.inputs_awaited or (Retries in run.slices and run[Retries].backing_off)
     return not waits or (bool(made.working) and not secrets.holds_up_a_step(run))

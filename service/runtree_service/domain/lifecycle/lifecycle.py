@@ -12,7 +12,7 @@ from runtree.values import from_payload
 from runtree_service import schemas
 from runtree_service.domain import views
 from runtree_service.domain.budgets import reservations
-from runtree_service.domain.calls import text
+from runtree_service.domain.calls import batched, text
 from runtree_service.domain.calls.calls import Calls
 from runtree_service.domain.children import family, polling
 from runtree_service.domain.children.terms import cleanup_seconds
@@ -151,7 +151,7 @@ def settle(tree: Tree, run: Run) -> None:
     """Does all that the run's children now allow: lets some in, answers waits, ends the run."""
     family.admit_queued(tree, run)
     polling.answer_finished_waits(tree, run)
-    if run.ended or run.paused or run.cleaning or family.must_outlast_children(run):
+    if run.ended or run.paused or run.cleaning or family.must_outlast_children(run) or batched.of(run):
         return
     if run.stopping:
         _close(tree, run, END_KINDS[run.stopping.status], run.stopping.end)
@@ -178,14 +178,14 @@ def _stop_with_children(tree: Tree, run: Run, kind: str, end: ev.RunEnd, cleans_
 
 
 def _stop(tree: Tree, run: Run, kind: str, end: ev.RunEnd, cleans_up: bool = True) -> None:
-    """Ends the run now, or once its code and its children have cleaned up."""
+    """Ends the run now, or once its code and its children have cleaned up, and its batch has been billed."""
     reservations.abandon(tree, run, ABORTED)
     if run.inputs_awaited:
         questions.withdraw(tree, run, questions.open_ones(run))
     if cleans_up := cleans_up and _has_code_under_way(run):
         cleans_up = run.parked is None and cleanup_seconds(run) > 0
         end.cleanup_skipped = not cleans_up
-    if not (cleans_up or family.must_outlast_children(run)):
+    if not (cleans_up or family.must_outlast_children(run) or batched.of(run)):
         return _close(tree, run, kind, end)
     stopping = ev.Stopping(status=END_STATUSES[kind], end=end)
     if cleans_up:

@@ -99,6 +99,7 @@ class Profile:
     max_wall_seconds: float = 0
     max_model_calls: int = 0
     stateful: bool = False
+    batch: bool = False
     limit: str = ""  # The shared limit that queues its runs.
     budget: Budget = field(default_factory=Budget)
     spawn_policy: SpawnPolicy = field(default_factory=SpawnPolicy)
@@ -117,6 +118,7 @@ class ModelFacts:
     vouched: frozenset[str] = frozenset()  # What the operator knows to be bounded, by name.
     min_output_tokens: int = 0
     max_input_tokens: int = 0  # The most that it is known to take. `context_window` may be only a guess.
+    has_batch_api: bool = False
 
 
 class Models(Protocol):

@@ -45,6 +45,7 @@ class Run:
     between_workers: bool = False
     queued_sequence: int = 0  # While it waits for its agent's limit, the event that says so.
     awaits_children: bool = False
+    awaits_batch: bool = False  # A provider's.
     inputs_awaited: int = 0  # Open questions, and waits for a message.
     under_budget: bool = False  # Its own, or an ancestor's.
     under_asking_budget: bool = False

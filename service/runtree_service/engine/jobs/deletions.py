@@ -13,7 +13,7 @@ from runtree_service.domain.jobs import DELETE_RUNS, DELETE_USER
 from runtree_service.engine.commands import Commands
 from runtree_service.engine.jobs.frame import Job, Kind
 from runtree_service.engine.reading.projector import Projector
-from runtree_service.store import job_orders
+from runtree_service.store import batches, job_orders
 from runtree_service.store.blobs.holds import Whose
 from runtree_service.store.deleting import belongings, names, trees
 from runtree_service.store.faults import unavailable
@@ -77,6 +77,8 @@ class Deletions:
             await self._delete_trees(job, order, with_live_jobs=True)
             if job.dry_run:
                 return
+            in_use = partial(job.in_store, batches.has_any, store.db, whose)  # Which may need their key.
+            await job.wait_while(in_use, "their batches are being deleted at the provider")
             await job.in_store(belongings.delete_files_and_secrets, store.blobs, whose)
             read = partial(self._projector.read, queries.page, *whose, order.filter, 1, END)
             if not (await job.despite_outages(read)).runs:

@@ -85,7 +85,7 @@ class Execution:
         self.code_waits: Callable[[], bool] | None = None  # Code waits elsewhere, so its host has to say.
         self.code_may_leave: Callable[[], bool] | None = None
         self._permits = permits
-        self._store = store
+        self.store = store
         self._isolation = isolation
         self.changed = Bell()
         self._uncounted_crash = self._waits_for_isolation = False
@@ -171,13 +171,13 @@ class Execution:
             await self.live.committed()
         except RuntreeError:
             raise asyncio.CancelledError from None
-        await self._store.lease.until_live()
+        await self.store.lease.until_live()
         if self.stopped or (self.run.done and not even_if_done):
             await asyncio.Future()  # Its task is about to be cancelled.
 
     async def read_values(self, blobs: Sequence[Blob], beside: int = 0) -> dict[str, bytes]:
         tenant, tree = self.run.terms.tenant, self.live.tree
-        return await through_outages(lambda: Values(self._store).read(tenant, blobs, tree, beside))
+        return await through_outages(lambda: Values(self.store).read(tenant, blobs, tree, beside))
 
     def fail(self, error: BaseException) -> None:
         """For what a runner did not expect. Whatever it is, it ends this run alone."""
@@ -191,7 +191,7 @@ class Execution:
     @property
     def files(self) -> UserFiles:
         whose = holds.Whose(self.run.terms.tenant, self.run.terms.user)
-        return UserFiles(self._store, whose, holds.made_in(tree_of(self.run.id)))
+        return UserFiles(self.store, whose, holds.made_in(tree_of(self.run.id)))
 
     @property
     def only_waits(self) -> bool:

@@ -108,7 +108,7 @@ class Launcher(Listener):
         name = carrier_of(run.terms.spec)
         agent = self._rules.agents.get(name)
         if run.terms.runner == RUNNER_JOB or (agent and agent.runner == run.terms.runner):
-            if run[Times].held_up:
+            if run[Times].held_up and not run.awaits_batch:
                 live.decide(wall.hold_up, run, HeldUp())
             execution = self._executions[run] = Execution(live, run, *self._for_each)
             execution.start(self._runners[name], crashed)

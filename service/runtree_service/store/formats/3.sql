@@ -88,3 +88,36 @@ CREATE TABLE run_queues (
 );
 CREATE INDEX run_queues_in_order ON run_queues (stage, name, key, position);
 CREATE INDEX run_queues_by_tree ON run_queues (tree_id);
+
+-- Model calls on their way through a provider's batch API. See store/batch_calls.py.
+-- The content is the request, and then the reply in its place.
+CREATE TABLE batch_calls (
+    id text COLLATE "C" PRIMARY KEY,
+    tree_id text COLLATE "C" NOT NULL,
+    run_id text COLLATE "C" NOT NULL,
+    tenant text COLLATE "C" NOT NULL DEFAULT '',
+    owner text COLLATE "C" NOT NULL DEFAULT '',
+    route text COLLATE "C" NOT NULL DEFAULT '',
+    size bigint NOT NULL DEFAULT 0,
+    queued_at double precision NOT NULL DEFAULT 0,
+    batch text COLLATE "C" NOT NULL DEFAULT '',
+    is_wanted boolean NOT NULL DEFAULT true,
+    status bigint NOT NULL DEFAULT 0,
+    bill text NOT NULL DEFAULT '',
+    content text NOT NULL DEFAULT ''
+);
+CREATE INDEX batch_calls_by_batch ON batch_calls (status, batch);
+CREATE INDEX batch_calls_by_tree ON batch_calls (tree_id);
+
+-- Their batches, each with the replica that looks after it. See store/batches.py.
+CREATE TABLE batches (
+    id text COLLATE "C" PRIMARY KEY,
+    tenant text COLLATE "C" NOT NULL,
+    owner text COLLATE "C" NOT NULL,
+    route text COLLATE "C" NOT NULL,
+    submitted_at double precision NOT NULL DEFAULT 0,
+    provider_id text COLLATE "C" NOT NULL DEFAULT '',
+    misses bigint NOT NULL DEFAULT 0,
+    replica text COLLATE "C" NOT NULL DEFAULT '',
+    due_at double precision NOT NULL DEFAULT 0
+);
