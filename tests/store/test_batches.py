@@ -33,7 +33,7 @@ def two_turns(request):
     said = json.dumps(request.body.get("messages") or request.body["input"])
     if "call_0" not in said:
         return call("update_state", state={"seen": True})
-    return next((word.upper() for word in ("ant", "bee", "cat") if f'"{word}"' in said), "Done.")
+    return next((word.upper() for word in ("ant", "bee", "cat") if f'"{word}' in said), "Done.")
 
 
 @pytest.fixture
