@@ -9,7 +9,7 @@ from runtree.v1.talk_pb2 import Question
 from runtree.values.structs import lift
 from runtree_projections.batch import Batch
 from runtree_projections.runs import RUNS
-from runtree_projections.sql import Database, Transaction
+from runtree_projections.sql import Database, Transaction, in_use
 from runtree_projections.versions import versioned
 
 TABLES = ("questions",)
@@ -73,7 +73,7 @@ def write(tx: Transaction, batch: Batch) -> None:
     if closed:
         tx.query(f"DELETE FROM {QUESTIONS} WHERE question_id = ANY(?)", list(closed))
     _write_mismatches(tx, batch)
-    for tree_id in (tombstone.tree_id for tombstone in batch.tombstones):
+    for tree_id in in_use(tx, QUESTIONS, "run_id", (tombstone.tree_id for tombstone in batch.tombstones)):
         tx.query(f"DELETE FROM {QUESTIONS} WHERE run_id >= ? AND run_id < ?", tree_id, tree_id + "/")
 
 

@@ -6,7 +6,7 @@ from runtree.v1.label_pb2 import Labelled
 from runtree.v1.run_pb2 import Run
 from runtree_projections import summaries
 from runtree_projections.batch import Batch
-from runtree_projections.sql import Transaction
+from runtree_projections.sql import Transaction, in_use
 from runtree_projections.versions import versioned
 
 TABLES = ("runs", "run_labels")
@@ -113,10 +113,12 @@ def write(tx: Transaction, batch: Batch) -> None:
         gone = [run_id for run_id in below if child_number(run_id) <= pruned.children]
         for table, column in ((RUNS, "run_id"), (LABELS, "labelled")):
             tx.query(f"DELETE FROM {table} WHERE {column} = ANY(?)", gone)
-    for tree_id in (tombstone.tree_id for tombstone in batch.tombstones):
+    if roots := [tombstone.tree_id for tombstone in batch.tombstones]:
         for table, column in ((RUNS, "run_id"), (LABELS, "labelled")):
-            # A descendant's id goes on with a dot, and a slash sorts right after that.
-            tx.query(f"DELETE FROM {table} WHERE {column} >= ? AND {column} < ?", tree_id, tree_id + "/")
+            tx.query(f"DELETE FROM {table} WHERE {column} = ANY(?)", roots)
+            for tree_id in in_use(tx, table, column, roots):
+                # A descendant's id goes on with a dot, and a slash sorts right after that.
+                tx.query(f"DELETE FROM {table} WHERE {column} > ? AND {column} < ?", tree_id, tree_id + "/")
 
 
 def _replaces(labelled: Labelled) -> bool:

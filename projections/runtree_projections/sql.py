@@ -3,7 +3,7 @@
 SQL is written in PostgreSQL's dialect with `?` for parameters, in forms that SQLite shares.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Protocol
 
@@ -65,6 +65,16 @@ def joined(separator: str, pieces: Sequence[Sql]) -> Sql:
 def unindexed(tests: Sequence[Sql]) -> Sql:
     """All of these, in a form that leads neither database to another index."""
     return "CASE WHEN " + joined(" AND ", tests) + " THEN true ELSE false END"
+
+
+def in_use(source: Database | Transaction, table: str, column: str, prefixes: Iterable[str]) -> list[str]:
+    """Those that some row's id begins with. One look at the column's index spares a statement for each other."""
+    if not (wanted := list(prefixes)):
+        return []
+    first = f"SELECT min({column}) FROM {table} WHERE {column} >= prefix"
+    given = "SELECT value AS prefix FROM unnest(?::text[]) AS value"
+    sql = f"SELECT prefix FROM ({given}) AS given WHERE substr(({first}), 1, length(prefix)) = prefix"
+    return [row["prefix"] for row in source.query(sql, wanted)]
 
 
 def tables(source: Database | Transaction) -> set[str]:

@@ -61,6 +61,10 @@ class Forks:
         if not request.at_sequence and await self._is_live(tree_id):
             await self._readers.of(tree_id).until(forking.require_ended)
         sources = await store.call(originals.for_new_fork, store.db, tree_id, request.at_sequence)
+        return await self.new_tree(request, sources)
+
+    async def new_tree(self, request: ForkRunRequest, sources: Sequence[Original]) -> NewTree:
+        tree_id, is_retry = sources[0].source.stream, not (request.at_sequence or request.rehearsal)
         root = await schemas.patiently(forking.root_terms, request, sources, self._rules)
         turn = await self._turn(root, is_retry)
 

@@ -1,13 +1,15 @@
 """Reads the trees that a fork may reuse. They stay where they are, and the fork's first commit names them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from runtree.v1 import store_pb2
 from runtree.v1.event_pb2 import RunEvent
 from runtree.v1.store_pb2 import Forked
+from runtree_projections.runs import RUNS
 from runtree_projections.sql import END
 from runtree_service.domain.forks import chain
-from runtree_service.domain.forks.forking import copies_stream, fork_stream
+from runtree_service.domain.forks.forking import copies_stream, fork_stream, retry_stream
 from runtree_service.domain.forks.originals import Original
 from runtree_service.domain.forks.values import Lenders, place_of
 from runtree_service.domain.lifecycle.continuing import as_own_tree
@@ -16,9 +18,12 @@ from runtree_service.store import borrowed, segments
 from runtree_service.store.database import Database
 from runtree_service.store.mapper import Entry, M, parse
 
+# A bulk retry reads trees together if they have up to so many bytes each, and their originals so many in all.
+SMALL_BYTES, EARLIER_BYTES = 256 * 1024, 4 * 2**20
+NO_TEXT = "topic <> 'run.output_delta'"
 # Of one segment. Its parameters are the tree and a version, twice.
 WORK = (
-    "FROM events WHERE originator_id = ? AND originator_version <= ? AND topic <> 'run.output_delta' "
+    f"FROM events WHERE originator_id = ? AND originator_version <= ? AND {NO_TEXT} "
     f"AND originator_version >= {segments.START}"
 )
 
@@ -34,6 +39,43 @@ def for_new_fork(db: Database, tree_id: str, at_sequence: int) -> list[Original]
     segments.require_unpruned(db, tree_id, at_sequence, "at_sequence")
     earlier = [] if at_sequence or segments.opening(db, tree_id) else _sources(db, tree_id)
     return chain.needed(_read(db, [Forked.Source(stream=tree_id, at_sequence=at_sequence), *earlier]))
+
+
+def for_retries(
+    db: Database, tree_ids: list[str], max_bytes: int
+) -> tuple[set[str], dict[str, list[Original]]]:
+    """Those that have a retry, and what `for_new_fork` would give for others that are small and have ended."""
+    own = "FROM events WHERE originator_id = value"
+    sql = (
+        f"SELECT value, (SELECT count(*) FROM events WHERE originator_id = '{retry_stream('')}' || value) "
+        f"+ coalesce((SELECT retried FROM {RUNS} WHERE run_id = value), 0) AS retries, "
+        "(SELECT count(*) FROM trees WHERE trees.id = value) AS live, "
+        f"(SELECT max(originator_version) {own} AND {segments.CONTINUED}) AS continued, "
+        f"(SELECT sum(length(state)) {own} AND {NO_TEXT}) AS size FROM unnest(?::text[]) AS value"
+    )
+    rows = db.query(sql, tree_ids)
+    small = [
+        row["value"]
+        for row in rows
+        if not (row["retries"] or row["live"] or row["continued"])
+        and (row["size"] or 0) <= min(max_bytes, SMALL_BYTES)
+    ]
+    events = defaultdict[str, list[RunEvent]](list)
+    sql = (
+        f"SELECT originator_id, state FROM events WHERE originator_id = ANY(?) AND {NO_TEXT} "
+        "ORDER BY originator_id, originator_version"
+    )
+    for row in db.query(sql, small) if small else ():
+        events[row["originator_id"]].append(parse(RunEvent, row["state"]))
+    found, room = dict[str, list[Original]](), EARLIER_BYTES
+    for tree_id in filter(events.__contains__, small):
+        if not events[tree_id][0].spawned.HasField("fork"):
+            (lenders := Lenders()).add(tree_id, events[tree_id])
+            found[tree_id] = [Original(events[tree_id], True, Forked.Source(stream=tree_id), lenders)]
+        elif room > 0:
+            found[tree_id] = for_new_fork(db, tree_id, 0)
+            room -= sum(event.ByteSize() for original in found[tree_id] for event in original.events)
+    return {row["value"] for row in rows if row["retries"]}, found
 
 
 def reference(fork_id: str, found: Sequence[Original]) -> Entry:

@@ -1,15 +1,16 @@
 """Removes trees from the log. A prune picks them by age, and `deleting/` on request."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import astuple, dataclass, field
 from functools import lru_cache, partial
 from threading import Event
 
 from runtree.v1.event_pb2 import Spawned
 from runtree.v1.run_pb2 import Run
-from runtree.v1.store_pb2 import TreePruned, UsageLine
+from runtree.v1.store_pb2 import SegmentsPruned, TreePruned, UsageLine
 from runtree_projections import schedules
 from runtree_projections.runs import RUNS
+from runtree_projections.sql import in_use
 from runtree_service.domain.forks.forking import copies_stream, fork_stream, retry_stream
 from runtree_service.domain.jobs import order_stream
 from runtree_service.domain.questions.blanking import blankings_stream
@@ -157,21 +158,24 @@ class Pruner:
                 tx.query("DELETE FROM events WHERE originator_id = ?", stream)
         return set()
 
-    def _tombstone(self, tree_id: str) -> TreePruned:
-        return TreePruned(tree_id=tree_id, usage=spent_by(self.log.db, tree_id))
-
     def _remove(self, doomed: dict[str, Due]) -> int:
-        tombstones = {tree_id: self._tombstone(tree_id) for tree_id in doomed}
+        spent = spent_by(self.log, doomed)
+        tombstones = {tree_id: TreePruned(tree_id=tree_id, usage=spent[tree_id]) for tree_id in doomed}
         with self.log.db.patience(), self.log.db.transaction("log") as tx:
             doomed = _without_originals(tx, doomed, set())  # One may just have been forked.
             remove(self.log, tx, doomed, tombstones)
         return len(doomed)
 
 
-def spent_by(db: Database, tree_id: str) -> list[UsageLine]:
+def spent_by(log: Log, tree_ids: Collection[str]) -> dict[str, list[UsageLine]]:
+    db, spent = log.db, {}
     with db.patience():
-        earlier = segments.pruned(db, tree_id)
-        return [*earlier.usage, *prune_segments.spent(db, tree_id, earlier.before_sequence)]
+        heads = log.heads([segments.pruned_stream(tree_id) for tree_id in tree_ids])
+        for tree_id in tree_ids:
+            is_cut = heads[segments.pruned_stream(tree_id)]
+            earlier = segments.pruned(db, tree_id) if is_cut else SegmentsPruned()
+            spent[tree_id] = [*earlier.usage, *prune_segments.spent(db, tree_id, earlier.before_sequence)]
+    return spent
 
 
 def claims_of(log: Log, tree_id: str, root: Spawned) -> list[Entry]:
@@ -182,10 +186,14 @@ def claims_of(log: Log, tree_id: str, root: Spawned) -> list[Entry]:
     return [entry for entry in log.read(stream) if entry.message.run_id == tree_id]
 
 
-def forks_of(db: Database | Transaction, tree_id: str) -> list[str]:
-    prefix = fork_stream(tree_id, "")
+def forks_of(db: Database | Transaction, tree_ids: Iterable[str]) -> dict[str, list[str]]:
+    """Of those that have any."""
+    trees = {fork_stream(tree_id, ""): tree_id for tree_id in tree_ids}
     sql = "SELECT originator_id FROM events WHERE originator_id > ? AND originator_id < ?"
-    return [row["originator_id"].removeprefix(prefix) for row in db.query(sql, prefix, prefix + "~")]
+    return {
+        trees[prefix]: [row["originator_id"].removeprefix(prefix) for row in db.query(sql, prefix, prefix + "~")]
+        for prefix in in_use(db, "events", "originator_id", trees)
+    }
 
 
 def tombstone_stream(tree_id: str) -> str:
@@ -202,9 +210,9 @@ def remove(log: Log, tx: Transaction, doomed: dict[str, Due], tombstones: Mappin
     for table in ("inbox", "batch_calls"):
         tx.query(f"DELETE FROM {table} WHERE tree_id = ANY(?)", list(doomed))
     holds.release(tx, list(doomed))
-    for tree_id in doomed:
+    for tree_id in in_use(tx, "run_rows", "run_id", doomed):
         run_rows.delete(tx, tree_id)
-        keys = keys_prefix(tree_id)
+    for keys in in_use(tx, "events", "originator_id", map(keys_prefix, doomed)):
         tx.query("DELETE FROM events WHERE originator_id > ? AND originator_id < ?", keys, keys + "~")
     for stream, version, claim in (entry for _, claims in doomed.values() for entry in claims):
         sql = "DELETE FROM events WHERE originator_id = ? AND originator_version = ? AND state = ?"
@@ -220,8 +228,8 @@ def leave(log: Log, tx: Transaction, tombstones: Iterable[Entry]) -> None:
 
 def _without_originals(db: Database | Transaction, due: dict[str, Due], gone: set[str]) -> dict[str, Due]:
     """A tree stays for as long as a fork of it does. `due` is latest first."""
-    doomed: dict[str, Due] = {}
+    doomed, forks = dict[str, Due](), forks_of(db, due)
     for tree_id, each in due.items():
-        if all(fork in doomed or fork in gone for fork in forks_of(db, tree_id)):
+        if all(fork in doomed or fork in gone for fork in forks.get(tree_id, ())):
             doomed[tree_id] = each
     return doomed

@@ -25,8 +25,8 @@ SEGMENTS_PER_READ = 100
 def spent(db: Database | Transaction, tree_id: str, after: int, until: int = END) -> list[UsageLine]:
     """What a stretch of a tree's events spent. `after` must be where a segment begins, or 0."""
     opening = "SELECT state FROM events WHERE originator_id = ? AND originator_version = ANY(?)"
-    events = _parsed(db.query(f"{opening} ORDER BY originator_version", tree_id, [1, after]))
-    return usage.lines_of_tree(events + _about_usage(db, tree_id, max(after, 1), until))
+    events = _parsed(db.query(f"{opening} ORDER BY originator_version", tree_id, [1, after]) if after else ())
+    return usage.lines_of_tree(events + _about_usage(db, tree_id, after, until))
 
 
 def prune(log: Log, tree_id: str, before: int, dry_run: bool) -> int:

@@ -1,23 +1,19 @@
 """The job that cancels many roots."""
 
-from contextlib import suppress
+from functools import partial
 
-from runtree.errors import NotFound
 from runtree.v1.run_service_pb2 import CancelRunRequest
 from runtree.v1.store_pb2 import Command, JobOrder
 from runtree_service.domain.jobs import CANCEL_RUNS
 from runtree_service.engine.commands import Commands
 from runtree_service.engine.jobs.frame import Job, Kind
 from runtree_service.engine.reading.reader import Readers
-from runtree_service.store.deleting import trees
-from runtree_service.store.store import Store
 
 
 class Cancellations:
     """It does not wait for the runs' clean-ups."""
 
-    def __init__(self, store: Store, readers: Readers, commands: Commands) -> None:
-        self._store = store
+    def __init__(self, readers: Readers, commands: Commands) -> None:
         self._readers = readers
         self._commands = commands
 
@@ -25,14 +21,11 @@ class Cancellations:
         return {CANCEL_RUNS: Kind(self._cancel_all)}
 
     async def _cancel_all(self, job: Job, order: JobOrder) -> None:
-        """Latest first, or the end of one turn would let the next begin."""
         job.count("trees", 0)
         async for page in job.pages(order):
-            for tree_id in await job.in_store(trees.live, self._store.db, page):
-                with suppress(NotFound):  # A deletion has it.
-                    await job.in_turn(self._cancel, job, tree_id, order.include_detached)
+            await job.stop_each(page, partial(self._cancel, job, order.include_detached))
 
-    async def _cancel(self, job: Job, tree_id: str, include_detached: bool) -> None:
+    async def _cancel(self, job: Job, include_detached: bool, tree_id: str) -> None:
         if not include_detached and await self._readers.of(tree_id).read(lambda tree: bool(tree.root.result)):
             return
         if job.dry_run:

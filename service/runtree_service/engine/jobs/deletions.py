@@ -61,11 +61,13 @@ class Deletions:
         return None
 
     async def _stop(self, job: Job, found: trees.Related) -> None:
-        """Latest first, or the end of one turn would let the next begin."""
+        async def cancel(tree_id: str) -> None:
+            await self._commands.send(Command(run_id=tree_id, cancel=CancelRunRequest(include_detached=True)))
+
         live = partial(job.in_store, trees.live, self._store.db, found.roots)
-        for tree_id in await live():
-            await self._send(job, Command(run_id=tree_id, cancel=CancelRunRequest(include_detached=True)))
-        await job.wait_while(live, "runs are cleaning up")
+        if tree_ids := await live():
+            await job.stop_each(tree_ids, cancel)
+            await job.wait_while(live, "runs are cleaning up")
 
     async def _delete_user(self, job: Job, order: JobOrder) -> None:
         store, whose = self._store, Whose(job.tenant, order.filter.user)

@@ -1,12 +1,13 @@
 """What all jobs share: they walk their roots in pages, give way to other callers, and keep their progress."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from runtree.admission.permits import Permits
-from runtree.errors import Unavailable
+from runtree.errors import NotFound, Unavailable
 from runtree.v1.event_pb2 import RUNNER_JOB, RunEvent
 from runtree.v1.run_service_pb2 import FinishRunRequest, RunFilter
 from runtree.v1.store_pb2 import JobOrder
@@ -20,12 +21,17 @@ from runtree_service.engine.running.execution import Execution
 from runtree_service.engine.tasks import Tasks
 from runtree_service.engine.waiting import Bell
 from runtree_service.store import job_orders
+from runtree_service.store.deleting import trees
 from runtree_service.store.store import Store
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 PAGE = SHOWN = 100
+# So many trees share a commit. More would keep other callers waiting for longer.
+TOGETHER = 20
+# A job rests for so many times as long as it has worked. What it has set off also needs time.
+REST_FACTOR = 2
 POLL_SECONDS = 0.1
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.2, 30
 
@@ -107,18 +113,34 @@ class Job:
         return await self.in_turn(store.call, work)
 
     async def in_turn(self, work: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
-        """All of a replica's jobs together do one thing at a time, for half of the time."""
+        """All of a replica's jobs together do one thing at a time, for a third of the time."""
         clock = self._store.clock
 
         async def and_rest() -> T:
             async with self._turns.take(self.tenant):
                 began = clock.monotonic()
                 answer = await work(*args, **kwargs)
-                await asyncio.sleep(clock.monotonic() - began)
+                await asyncio.sleep((clock.monotonic() - began) * REST_FACTOR)
                 return answer
 
         await self._execution.until(lambda: not self._execution.run.paused)
         return await self.despite_outages(and_rest)
+
+    async def stop_each(self, tree_ids: Iterable[str], stop: Callable[[str], Awaitable[None]]) -> None:
+        """Calls `stop` for those that are live, several at once, in an order that lets no other begin."""
+
+        async def stop_together(left: set[str]) -> None:
+            async def one(tree_id: str) -> None:
+                with suppress(NotFound):  # A deletion has it.
+                    await stop(tree_id)
+                left.remove(tree_id)
+
+            calls = map(one, sorted(left, reverse=True))
+            for error in filter(None, await asyncio.gather(*calls, return_exceptions=True)):
+                raise error
+
+        for group in await self.in_store(trees.in_stopping_order, self._store.db, tree_ids, TOGETHER):
+            await self.in_turn(stop_together, set(group))
 
     async def wait_while(self, condition: Callable[[], Awaitable[object]], why: str) -> None:
         while await condition():

@@ -1,19 +1,23 @@
 """The job that retries many trees."""
 
 import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
 from copy import copy
 
 from runtree.days import day_of
-from runtree.errors import RuntreeError, Unavailable
+from runtree.errors import NotFound, RuntreeError, Unavailable
 from runtree.v1.store_pb2 import JobOrder
 from runtree_service.domain.commands.access import USUAL_SCOPES, Caller
+from runtree_service.domain.forks.originals import Original
 from runtree_service.domain.jobs import RETRY_RUNS
 from runtree_service.domain.rules.rules import Rules
 from runtree_service.engine.forks import Forks
-from runtree_service.engine.jobs.frame import POLL_SECONDS, Job, Kind
+from runtree_service.engine.jobs.frame import POLL_SECONDS, TOGETHER, Job, Kind
 from runtree_service.engine.owning.owner import Owner
 from runtree_service.engine.reading.reader import Readers
 from runtree_service.engine.starts import Starts
+from runtree_service.store import originals
 from runtree_service.store.store import Store
 
 AT_WORK = "SELECT id FROM trees WHERE id = ANY(?) AND NOT coalesce(wakes_at > 0, false)"
@@ -38,21 +42,50 @@ class Retries:
     async def _retry_all(self, job: Job, order: JobOrder) -> None:
         for name in ("trees", "already_retried", "not_retried"):
             job.count(name, 0)
-        at_work = job.progress.started
-
-        async def is_full() -> bool:
-            """A retry that rests, as one that waits for a person does, takes no place."""
-            if len(at_work) >= order.max_concurrency:
-                at_work[:] = [row["id"] for row in await job.in_store(self._store.db.query, AT_WORK, at_work)]
-            return len(at_work) >= order.max_concurrency
-
         async for page in job.pages(order):
-            for tree_id in page:
-                while await is_full():
-                    await asyncio.sleep(POLL_SECONDS)
-                await job.in_turn(self._retry, job, order, tree_id)
+            left = list(page)
+            while left:
+                room = await self._room(job, order.max_concurrency)
+                some, left = left[:room], left[room:]
+                for tree_id in await job.in_turn(self._retry_together, job, order, some):
+                    await job.in_turn(self._retry_alone, job, order, tree_id)
 
-    async def _retry(self, job: Job, order: JobOrder, tree_id: str) -> None:
+    async def _room(self, job: Job, places: int) -> int:
+        """For how many to start next. A retry that rests, as one that waits for a person does, takes none."""
+        at_work = job.progress.started
+        while at_work and len(at_work) + TOGETHER > places:
+            at_work[:] = [row["id"] for row in await job.in_store(self._store.db.query, AT_WORK, at_work)]
+            if len(at_work) < places:
+                break
+            await asyncio.sleep(POLL_SECONDS)
+        return min(places - len(at_work), TOGETHER)
+
+    async def _retry_together(self, job: Job, order: JobOrder, tree_ids: list[str]) -> list[str]:
+        """They share their reads and their commits. Returns those that are large, or met with any trouble."""
+        store, limit = self._store, self._rules.limits.max_batch_bytes
+        try:
+            done, found = await store.call(originals.for_retries, store.db, tree_ids, limit)
+        except NotFound:  # One is being deleted.
+            return tree_ids
+        job.count("already_retried", len(done))
+
+        async def start(tree_id: str, sources: Sequence[Original]) -> None:
+            with suppress(RuntreeError):
+                new = await self._forks.new_tree(order.retry, sources)
+                if job.dry_run:
+                    job.show("run_ids", [tree_id])
+                else:
+                    self._require_room(job.tenant)
+                    if not (retry_id := await self._starts.create_tree(new.root, new.claims, sources)):
+                        return
+                    job.progress.started.append(retry_id)
+                job.count("trees", 1)
+                done.add(tree_id)
+
+        await asyncio.gather(*(start(*each) for each in found.items()))
+        return [tree_id for tree_id in tree_ids if tree_id not in done]
+
+    async def _retry_alone(self, job: Job, order: JobOrder, tree_id: str) -> None:
         (request := copy(order.retry)).run_id = tree_id
         try:
             root = await self._readers.of(tree_id).root()

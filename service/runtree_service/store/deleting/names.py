@@ -58,7 +58,7 @@ def _blank_answers(log: Log, whose: Whose, tree_id: str) -> list[str]:
         return []
     trees = [tree_id]
     for each in trees:
-        trees += prune.forks_of(db, each)
+        trees += prune.forks_of(db, [each]).get(each, [])
     streams = [*trees, *map(copies_stream, trees)]
     having = (
         f"SELECT {at} AS at, topic, state FROM events WHERE originator_id = ANY(?) AND {db.state_contains}"
