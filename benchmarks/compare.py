@@ -30,7 +30,7 @@ from benchmarks.replicas import replicas
 from benchmarks.report import chart, misses, table
 from benchmarks.retries import retries
 from benchmarks.sandbox import sandbox
-from benchmarks.searching import bulk, indexing, search
+from benchmarks.searching import bulk, bulk_all, indexing, search
 from benchmarks.simulation import simulation
 from benchmarks.sizes import shapes, stored
 from benchmarks.streaming import streaming
@@ -52,6 +52,7 @@ WORKLOADS = {
         batches,
         retries,
         bulk,
+        bulk_all,
         search,
         indexing,
         replicas,

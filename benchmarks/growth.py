@@ -192,7 +192,7 @@ async def rebuild(new_db):
 
 
 async def schedules(new_db):
-    async with served(new_db(), max_tenant_schedules=2000) as it:
+    async with served(new_db(), max_tenant_schedules=3000) as it:
         stub, numbers = ScheduleServiceStub(it.channel), count()
 
         def create():

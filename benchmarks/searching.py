@@ -1,4 +1,4 @@
-"""Searches, what their index costs, and bulk retries. BENCH_SCALE=0.1 makes the stores a tenth as large."""
+"""Searches, what their index costs, and bulk jobs. BENCH_SCALE=0.1 makes the stores a tenth as large."""
 
 import asyncio
 import os
@@ -6,7 +6,7 @@ import statistics
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import aclosing, closing
 from dataclasses import astuple
 from functools import partial
 from itertools import count
@@ -22,10 +22,11 @@ from runtree.v1.event_pb2 import RunEvent
 from runtree_service.store.log import Log
 from runtree_service.store.mapper import Entry
 from runtree_service.store.migrations import open_database
+from tests.support.postgres import Postgres
 
 SCALE = float(os.environ.get("BENCH_SCALE", "1"))
-WITHOUT_INDEX = (
-    "from runtree_service.engine.reading import search_index; search_index.GATHER_SECONDS = 1e9; "
+SERVER = (
+    "from runtree_service.engine.reading import search_index; {}; "
     "from runtree_service.cli.main import main; main()"
 )
 
@@ -81,55 +82,84 @@ async def search(postgres):
 async def indexing(postgres):
     trees = int(1200 * SCALE)  # Long enough for the index to be written meanwhile.
 
-    async def cpu_ms(**program):
-        async with served(postgres.new_database(), **program) as it:
+    async def cpu_ms(cluster, change, in_step):
+        program = (sys.executable, "-c", SERVER.format(change), "serve")
+        async with served(cluster.new_database(), program=program) as it:
 
             def used():
                 return (
-                    (sum(it.process.cpu_times()[:2]) + cpu_seconds(postgres)) * 1000 / trees / (CHILDREN + 1)
+                    (sum(it.process.cpu_times()[:2]) + cpu_seconds(cluster)) * 1000 / trees / (CHILDREN + 1)
                 )
 
+            await in_step.wait()
             before = used()
             await repeated(partial(tree, partial(parent_on, it.client)), TREES_AT_ONCE, trees)
             await it.client.usage()  # The other read models catch up.
             paced = used() - before
+            await in_step.wait()
+            before = used()
             expect([run async for run in it.client.list_runs(text="absent")], [])
-            return {"paced": paced, "whole": used() - before}
+            return paced, paced + used() - before
 
-    found = await alternate(
-        off=partial(cpu_ms, program=(sys.executable, "-c", WITHOUT_INDEX, "serve")), on=cpu_ms
-    )
-    off = found["off"]["paced"]
-    yield Row(
-        "A run of the fan-out, with the index: CPU", "ms", found["on"]["paced"], off, "without", at_most=1.05
-    )
-    yield Row("The same, once the index has caught up", "ms", found["off"]["whole"], off, "without")
+    async def side_by_side():
+        """At the same time, since a machine's speed drifts by more than the index costs."""
+        in_step = asyncio.Barrier(2)
+        (on, _), (off, whole) = await asyncio.gather(
+            cpu_ms(postgres, "pass", in_step), cpu_ms(other, "search_index.GATHER_SECONDS = 1e9", in_step)
+        )
+        return {"on": on, "off": off, "whole": whole}
+
+    with Postgres() as other:
+        found = (await alternate(both=side_by_side))["both"]
+    off = found["off"]
+    yield Row("A run of the fan-out, with the index: CPU", "ms", found["on"], off, "without", at_most=1.05)
+    yield Row("The same, once the index has caught up", "ms", found["whole"], off, "without")
 
 
-async def bulk(postgres):
-    async def retry(trees):
-        async with served(db := postgres.new_database()) as it:
-            failed = await it.client.run("fails_once", "the same for all")
-            await asyncio.to_thread(copy_tree, db, failed.run_id, trees - 1)
-            await it.client.usage()
-            another = partial(completed, it.client, "child", "x")
+async def bulk_jobs(db, trees):
+    """For each job: its seconds, the server's peak memory, and another caller's latency during and before."""
+    async with served(db) as it:
+        client = it.client
 
-            async def now_and_then():
-                await asyncio.sleep(0.05)
-                return await seconds(another()) * 1000
+        async def now_and_then():
+            await asyncio.sleep(0.05)
+            return await seconds(completed(client, "child", "x")) * 1000
 
-            await median_ms(another, 20)
+        async def measured(start, agent, expected):
+            await client.usage()  # The read models catch up.
             calm = [await now_and_then() for _ in range(30)]
             began, busy, peak = time.perf_counter(), [], 0
-            job = asyncio.create_task((await it.client.retry_runs(agent="fails_once")).result())
+            job = asyncio.create_task((await start(agent=agent)).result())
             while not job.done():
                 busy.append(await now_and_then())
                 peak = max(peak, it.megabytes)
-            expect(job.result().structured["trees"], trees)
+            expect(job.result().structured["trees"], expected)
             return time.perf_counter() - began, peak, statistics.median(busy), statistics.median(calm)
 
+        await median_ms(partial(completed, client, "child", "x"), 20)  # It warms up.
+        failed = await client.run("fails_once", "the same for all")
+        await asyncio.to_thread(copy_tree, db, failed.run_id, trees - 1)
+        yield await measured(client.retry_runs, "fails_once", trees)
+        yield await measured(client.delete_runs, "fails_once", 2 * trees)
+        await repeated(partial(client.start, "hoarder", params={"size": 1, "where": ""}), 32, trees)
+        yield await measured(client.cancel_runs, "hoarder", trees)
+
+
+async def compared(postgres, verbs):
     few, many = int(1000 * SCALE), int(10_000 * SCALE)
-    small, large = await retry(few), await retry(many)
-    yield Row(f"A bulk retry of {many:,} trees", "s", large[0], small[0], f"{few:,}", at_most=LINEAR)
-    yield Row("The same: peak memory", "MB", large[1], small[1], f"{few:,}", at_most=FLAT)
-    yield Row("A one-step run meanwhile", "ms", large[2], large[3], "before", at_most=2)
+    figures = []
+    for trees in (few, many):
+        async with aclosing(bulk_jobs(postgres.new_database(), trees)) as jobs:
+            figures.append([await anext(jobs) for _ in verbs])
+    for verb, small, large in zip(verbs, *figures, strict=True):
+        yield Row(f"A bulk {verb} of {many:,} trees", "s", large[0], small[0], f"{few:,}", at_most=LINEAR)
+        yield Row("The same: peak memory", "MB", large[1], small[1], f"{few:,}", at_most=FLAT)
+        yield Row("A one-step run meanwhile", "ms", large[2], large[3], "before", at_most=2)
+
+
+def bulk(postgres):
+    return compared(postgres, ["retry"])
+
+
+def bulk_all(postgres):
+    return compared(postgres, ["retry", "delete", "cancel"])

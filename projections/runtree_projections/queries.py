@@ -41,9 +41,12 @@ def page(
     )
 
 
-def changes(db: Database, tenant: str, user: str | None, which: RunFilter, after: int) -> WatchRunsResponse:
+def changes(
+    db: Database, tenant: str, user: str | None, which: RunFilter, after: int, until: int = END
+) -> WatchRunsResponse:
+    """For a search, `until` is how far the index has all the words that this reader may see."""
     conditions = [*filters.lasting(tenant, user, which), *filters.searching(db, which)]
-    rows, position = _changed(db, conditions, after, search.position(db) if which.text else END)
+    rows, position = _changed(db, conditions, after, until)
     stretch = range(after + 1, position + 1)
     if which.text and after:  # A tool call or a message gives a run new words, and leaves its row as it is.
         have_more = f"run_id IN (SELECT words_of FROM {search.WORDS} WHERE " + _within("at", stretch) + ")"

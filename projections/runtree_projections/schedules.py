@@ -35,9 +35,11 @@ def write(tx: Transaction, batch: Batch) -> None:
         tx.query(f"DELETE FROM {SCHEDULES} WHERE position = ANY(?)", batch.erased_schedules)
 
 
-def count(db: Database, tenant: str) -> int:
-    sql = f"SELECT count(*) AS count FROM {SCHEDULES} WHERE tenant = ? AND deleted = 0"
-    return int(db.query(sql, tenant)[0]["count"])
+def count(db: Database, tenant: str, user: str) -> tuple[int, int]:
+    """The tenant's, and of those the user's."""
+    counts = "count(*) AS taken, count(*) FILTER (WHERE user_name = ?) AS own"
+    [row] = db.query(f"SELECT {counts} FROM {SCHEDULES} WHERE tenant = ? AND deleted = 0", user, tenant)
+    return row["taken"], row["own"]
 
 
 def names(db: Database, tenant: str, user: str | None, after: str, most: int) -> list[str]:

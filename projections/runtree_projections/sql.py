@@ -68,7 +68,7 @@ def unindexed(tests: Sequence[Sql]) -> Sql:
 
 
 def in_use(source: Database | Transaction, table: str, column: str, prefixes: Iterable[str]) -> list[str]:
-    """Those that some row's id begins with. One look at the column's index spares a statement for each other."""
+    """Those that some row's id begins with. This spares a statement for each of the others."""
     if not (wanted := list(prefixes)):
         return []
     first = f"SELECT min({column}) FROM {table} WHERE {column} >= prefix"

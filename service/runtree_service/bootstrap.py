@@ -255,7 +255,7 @@ def _assemble(
     )
     jobs.kinds |= Deletions(store, commands, projector).kinds()
     jobs.kinds |= Retries(store, readers, starts, forks, owner, rules).kinds()
-    jobs.kinds |= Cancellations(readers, commands).kinds()
+    jobs.kinds |= Cancellations(readers, commands, replica.wake).kinds()
     scheduler = Scheduler(starts, commands, readers, store, projector, rules, clock, tasks)
     secret_questions = SecretQuestions(commands, projector, db)
 

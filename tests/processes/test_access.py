@@ -257,7 +257,7 @@ async def test_one_tenants_backlog_and_limits_do_not_touch_another(serve, sqlite
     tokens, config = access
     server = serve(sqlite, config=config, max_concurrent_steps=1, max_tenant_trees=20, max_tenant_streams=2)
     async with server.client(token=tokens["alice"]) as alice, server.client(token=tokens["rival"]) as rival:
-        backlog = [await alice.start("gated", str(n), params=effects.params) for n in range(20)]
+        backlog = [await alice.start("gated", str(n), params=effects.params) for n in range(18)]
         with pytest.raises(LimitExceeded, match="max_tenant_trees"):
             await alice.start("echo")
         streams = [run.events() for run in backlog[:3]]

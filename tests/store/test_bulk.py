@@ -2,16 +2,20 @@
 
 import asyncio
 from collections import Counter
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing, closing
+from itertools import count
 
 import pytest
 
 import runtree
-from runtree import AccessDenied, InvalidRequest, Status, agent, testing
+from runtree import AccessDenied, InvalidRequest, LimitExceeded, Status, agent, testing
 from runtree_service.engine.jobs import frame
+from runtree_service.store import originals, resting_trees
+from runtree_service.store.migrations import open_database
 from tests.store.test_deleting import ADMIN, done
 from tests.support import server
-from tests.support.waiting import events_until, eventually
+from tests.support.in_process import rests
+from tests.support.waiting import all_events, events_until, eventually, kind
 
 
 class Provider:
@@ -39,8 +43,14 @@ async def waiter(ctx, prompt):
         await ctx.receive()
 
 
+@agent(limit="desk")
+async def clerk(ctx, prompt):
+    await ctx.receive()
+
+
 def embed(db, deps=None, **settings):
-    return runtree.embed(caller, waiter, db=db, deps=deps, drain_seconds=0, **settings)
+    settings["limits"] = {"desk": {"concurrency": 1}}
+    return runtree.embed(caller, waiter, clerk, db=db, deps=deps, drain_seconds=0, **settings)
 
 
 async def ids(client, **filters):
@@ -105,6 +115,63 @@ async def test_a_bulk_retry_waits_for_room_and_goes_on_after_a_restart(sqlite, s
         assert len(await ids(client, agent="caller", statuses=["completed"])) == 5
 
 
+@pytest.mark.parametrize("small_bytes", [0, originals.SMALL_BYTES])
+async def test_trees_and_their_retries_reuse_their_work_whether_read_together_or_alone(
+    new_db, monkeypatch, small_bytes
+):
+    monkeypatch.setattr(originals, "SMALL_BYTES", small_bytes)
+    provider, shop = Provider(), Provider()
+    shop.is_down = False
+
+    @agent
+    async def buyer(ctx, prompt):
+        await ctx.step("buy", shop.call, prompt)
+        receipt = await ctx.step("receipt", str, prompt * 2000)
+        await ctx.step("call", provider.call, prompt)
+        return receipt
+
+    async with runtree.embed(buyer, db=new_db()) as client:
+        for name in "abc":
+            await client.run(buyer, name)
+        for retried in (0, 3):
+            provider.is_down = not retried
+            counts = await done(client.retry_runs(agent="buyer"))
+            assert counts == {"trees": 3, "already_retried": retried, "not_retried": 0}
+            await until_all_end(client)
+        retries = await ids(client, agent="buyer", statuses=["completed"])
+        answers = [(await client.handle(each).result()).final_text for each in retries]
+        assert (sorted(answers), shop.calls) == ([name * 2000 for name in "abc"], Counter("abc"))
+
+
+@pytest.mark.parametrize("options", [{"agent": "clerk"}, {"agent": "waiter", "conversation": "c"}])
+async def test_a_bulk_cancel_lets_no_queued_run_or_later_turn_begin(sqlite, options):
+    async with embed(sqlite, rest_after_seconds=0.05, lease_seconds=2) as client:
+        first, *queued = [await client.start(**options) for _ in range(4)]
+        await rests(sqlite, first)
+        assert await done(client.cancel_runs(agent=options["agent"])) == {"trees": 4}
+        for run in queued:
+            assert "started" not in map(kind, await all_events(run))
+
+
+async def test_one_user_leaves_the_last_of_a_tenants_trees_to_others_and_can_cancel_their_own(
+    new_db, monkeypatch
+):
+    monkeypatch.setattr(resting_trees, "FEW_TREES", 2)
+    async with embed(db := new_db(), max_tenant_trees=10, rest_after_seconds=0.05, lease_seconds=2) as client:
+        for run in [await client.as_user("t", "ann").start(clerk) for _ in range(9)]:
+            await rests(db, run)
+        with closing(open_database(db)) as database:
+            assert resting_trees.count(database)[1] == {("t", "ann"): 9}
+        ann, bob = client.as_user("t", "ann"), client.as_user("t", "bob")
+        with pytest.raises(LimitExceeded, match="the rest are for users with under 1"):
+            await ann.start(clerk)
+        last = await bob.start(waiter)
+        with pytest.raises(LimitExceeded, match="has 10 unfinished trees"):
+            await client.as_user("t", "cat").start(clerk)
+        await last.cancel()
+        assert await done(ann.cancel_runs(agent="clerk")) == {"trees": 9}
+
+
 async def test_a_watch_drops_a_run_once_it_is_retried(sqlite):
     async with embed(sqlite, Provider()) as client:
         [failed] = await outage(client, 1)
@@ -126,6 +193,28 @@ async def test_a_bulk_cancel_takes_the_live_roots_that_match_and_detached_runs_o
         assert await done(client.cancel_runs(text="leave", include_detached=True)) == {"trees": 1}
         assert (await left.result()).status == Status.CANCELLED
         assert (await runs[2].get()).run.stop_reason == ""
+
+
+async def test_one_user_leaves_the_last_of_a_tenants_schedules_and_streams_to_others(sqlite):
+    async with (
+        embed(sqlite, max_tenant_schedules=10, max_tenant_streams=10) as client,
+        AsyncExitStack() as stack,
+    ):
+        ann, bob = client.as_user("t", "ann"), client.as_user("t", "bob")
+        names = map(str, count())
+
+        async def schedule(user):
+            await user.create_schedule(next(names), "0 0 1 1 *", waiter)
+
+        async def stream(user):
+            await anext(await stack.enter_async_context(aclosing(user.watch_runs())))
+
+        for take in (schedule, stream):
+            for _ in range(9):
+                await take(ann)
+            with pytest.raises(LimitExceeded, match="the rest are for users"):
+                await take(ann)
+            await take(bob)
 
 
 async def test_a_job_with_no_filter_is_refused(sqlite):

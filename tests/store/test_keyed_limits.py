@@ -10,6 +10,7 @@ import runtree
 from runtree import Spec, Status, ToolContext, agent, step, testing, tool
 from runtree.errors import SetupError
 from runtree_service.engine import limits
+from runtree_service.store import run_queues
 from tests.support.in_process import rests
 from tests.support.provider import Provider, Reply
 from tests.support.server import sql
@@ -217,13 +218,15 @@ async def test_a_batch_of_children_waits_for_its_limit_in_order(sqlite):
     assert order == list("01234567")
 
 
-async def test_parents_whose_children_need_each_others_places_both_finish(new_db):
+async def test_of_children_that_need_each_others_parents_places_one_batch_fails_and_says_why(new_db):
     def crossing(name, other):
         @agent(name=name, limit=name)
         async def run(ctx, prompt):
-            if prompt:
-                await ctx.receive()
-                await ctx.spawn_many([Spec(other)])
+            if not prompt:
+                return None
+            await ctx.receive()
+            results = await ctx.spawn_many([Spec(other)] * 2)
+            return [result.error.reason if result.error else "ran" for result in results]
 
         return run
 
@@ -232,22 +235,34 @@ async def test_parents_whose_children_need_each_others_places_both_finish(new_db
         await running(*runs)
         for run in runs:
             await run.send("go")
-        assert [(await run.result()).status for run in runs] == [Status.COMPLETED] * 2
+        outcomes = sorted([(await run.result()).structured for run in runs])
+        assert outcomes == [["LIMIT_DEADLOCK"] * 2, ["ran"] * 2]
 
 
-async def test_detached_children_queue_and_a_parent_that_waits_for_them_finishes():
+def test_a_wait_behind_a_circle_or_for_a_place_that_will_come_free_is_no_part_of_it():
+    a, b, c, d = (run_queues.Queue(name, "") for name in "abcd")
+    holders = {a: {"A"}, b: {"B"}, c: {"C"}, d: {"D", "free"}}
+    circle, others = [("A", b), ("B", a)], [("C", a), ("D", c), ("A", d)]
+    assert run_queues._in_circles(others + circle, holders) == circle
+    assert run_queues._in_circles(others + circle[:1], holders) == []
+
+
+async def test_a_detached_child_waits_for_its_parents_place_and_says_so():
     @agent(limit="desk")
     async def boss(ctx, prompt):
         if prompt == "delegate":
-            await ctx.spawn("boss", ctx.run_id, mode="detach")
-            await ctx.receive()
-        else:
-            await ctx.send(prompt, "done")
+            await ctx.spawn("boss", mode="detach")
+            await ctx.sleep(60)
 
     async with testing.simulate(boss, limits={"desk": ONE}) as client:
         run = await client.start("boss", "delegate")
-        assert [kind(event) for event in await all_events(run)].count("dequeued") == 2
-        assert (await run.result()).status == Status.COMPLETED
+        events = await all_events(run)
+        kinds = [kind(event) for event in events]
+        assert [each for each in kinds if each in ("dequeued", "completed")] == ["dequeued", "completed"] * 2
+        assert (
+            f"{run.run_id} keeps one"
+            in [event for event in events if kind(event) == "queued"][1].queued.reason
+        )
 
 
 async def test_a_simulation_does_not_take_a_queue_for_a_wait():

@@ -6,8 +6,9 @@ from contextlib import aclosing
 import pytest
 
 import runtree
-from runtree import InvalidRequest, adapters, agent, tool
+from runtree import InvalidRequest, Unavailable, adapters, agent, tool
 from runtree_projections import search, words
+from runtree_service.doors import local
 from runtree_service.engine.reading import search_index
 from runtree_service.store.searching import indexing
 from tests.store.test_deleting import done
@@ -146,6 +147,29 @@ async def test_a_search_finds_only_what_the_caller_may_read(sqlite):
         assert await found(client.as_user("t", "board", ["read-tenant"]), "shared") == runs[:2]
 
 
+async def test_while_the_blobs_are_away_only_those_who_could_find_an_unread_value_cannot_search(
+    new_db, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(search_index, "GATHER_SECONDS", 1e9)
+    monkeypatch.setattr(local, "RETRY_SECONDS", 0)
+    folder, away = tmp_path / "blobs", tmp_path / "away"
+    async with embed(db := new_db(), blobs=str(folder)) as client:
+        ann, bob, rival = (client.as_user(*who) for who in (("t", "ann"), ("t", "bob"), ("u", "ann")))
+        board = client.as_user("t", "board", ["read-tenant"])
+        large, doomed = [(await ann.run(quiet, "filler " * 15_000 + "word")).run_id for _ in range(2)]
+        small = [(await caller.run(quiet, "word")).run_id for caller in (bob, rival)]
+        folder.rename(away)
+        assert await found(bob, "word") + await found(rival, "word") == small
+        assert await found(board, "word", user="bob") == small[:1]
+        for caller in (ann, board):
+            with pytest.raises(Unavailable, match="the folder that holds"):
+                await found(caller, "word")
+        away.rename(folder)
+        await done(ann.delete_runs(doomed))
+        assert sql(db, f"SELECT words_of FROM {search.UNREAD}") == [(large,)]
+        assert await found(ann, "word") == [large]
+
+
 async def test_a_watch_hears_of_a_run_when_it_gets_the_words(new_db):
     async with embed(new_db()) as client:
         first = await client.run(quiet, "wanted")
@@ -177,7 +201,8 @@ async def test_the_index_catches_up_with_nobody_searching(sqlite, monkeypatch):
     monkeypatch.setattr(search_index, "GATHER_SECONDS", 0.01)
     async with embed(sqlite) as client:
         await client.run(quiet, "unasked")
-        await eventually(lambda: traces(sqlite, "| unasked "))
+        await client.run(quiet, "large" + "!" * 70_000)
+        await eventually(lambda: len(traces(sqlite, "| unasked ", "| large ")) == 2)
 
 
 @pytest.mark.parametrize("sample", ["1", "2"])

@@ -1,6 +1,5 @@
 """The server as the host of an @agent function."""
 
-import asyncio
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
@@ -9,7 +8,6 @@ from functools import cached_property, partial
 
 from runtree.admission.permits import Permit, Permits
 from runtree.agents.definitions import CodeAgent
-from runtree.errors import Unavailable
 from runtree.replay import files
 from runtree.replay.calls import Call, Wait
 from runtree.replay.journal import Journal
@@ -29,6 +27,7 @@ from runtree_service.engine.running.delivery import Deliveries
 from runtree_service.engine.running.execution import Execution
 from runtree_service.engine.tasks import Tasks
 from runtree_service.engine.user_files import may_name_files
+from runtree_service.engine.values import through_outages
 from runtree_service.engine.waiting import Bell
 
 EPOCH = datetime.fromtimestamp(0, UTC)
@@ -181,12 +180,12 @@ class _Host:
     async def _store_files(self, action: Action) -> None:
         execution = self._execution
         await files.store(self.tray, action, self.shelf, lambda: not execution.stopped)
-        while not execution.stopped:
-            try:
+
+        async def check() -> None:
+            if not execution.stopped:
                 await execution.files.check_action(action)
-                break
-            except Unavailable:
-                await asyncio.sleep(files.RETRY_SECONDS)
+
+        await through_outages(check)
 
     def _act(self, action: Action) -> None:
         execution = self._execution

@@ -1,13 +1,8 @@
 """How a run in this process gets a secret."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 from runtree.admission.permits import Permit
-from runtree.errors import Unavailable
 from runtree.errors.secrets import known_secrets
 from runtree.replay.calls import Wait
 from runtree.v1.store_pb2 import SecretNews
@@ -15,10 +10,8 @@ from runtree.values.secrets import check_name
 from runtree_service.domain.lifecycle import effects
 from runtree_service.domain.questions import secrets
 from runtree_service.engine.running.execution import Execution
-from runtree_service.engine.tasks import RETRY_SECONDS
+from runtree_service.engine.values import through_outages
 from runtree_service.store.blobs.holds import Whose
-
-T = TypeVar("T")
 
 
 async def find(execution: Execution, name: str, during: int = 0) -> str | Wait:
@@ -31,7 +24,7 @@ async def find(execution: Execution, name: str, during: int = 0) -> str | Wait:
             await execution.cleared(even_if_done=True)
         return asked
 
-    value = await _through_outages(partial(execution.secrets.find, _whose(execution), news, tell_run))
+    value = await through_outages(partial(execution.secrets.find, _whose(execution), news, tell_run))
     # A run that is stopping asks nobody, so it waits until it is stopped.
     return value or partial(execution.until, lambda: not (run.done or secrets.awaited(run, name)))
 
@@ -45,15 +38,8 @@ async def get(execution: Execution, name: str, permit: Permit | None = None) -> 
 
 
 async def is_there(execution: Execution, name: str) -> bool:
-    return await _through_outages(partial(execution.secrets.look, _whose(execution), name)) is not None
+    return await through_outages(partial(execution.secrets.look, _whose(execution), name)) is not None
 
 
 def _whose(execution: Execution) -> Whose:
     return Whose(execution.run.terms.tenant, execution.run.terms.user)
-
-
-async def _through_outages(work: Callable[[], Awaitable[T]]) -> T:
-    while True:
-        with suppress(Unavailable):
-            return await work()
-        await asyncio.sleep(RETRY_SECONDS)

@@ -120,7 +120,10 @@ class Gate:
         """A handler yields None once the call is accepted, if it may then stay silent."""
         if method.name in STARTS and not getattr(request, "after_sequence", 0):  # That one only rejoins.
             await self.pressure.admit(caller.tenant, _key(request, caller))
-        with self._streams.open(caller.tenant, method.service == WORKER_SERVICE), _hiding_bugs(method):
+        with (
+            self._streams.open(caller.tenant, caller.user, method.service == WORKER_SERVICE),
+            _hiding_bugs(method),
+        ):
             async with aclosing(
                 method.handle(await self._taken(method, request, caller), caller)
             ) as responses:
@@ -136,7 +139,7 @@ class Gate:
 
     async def upload(self, requests: AsyncIterator[Any], caller: Caller) -> Message:
         with (
-            self._streams.open(caller.tenant, is_workers=False),
+            self._streams.open(caller.tenant, caller.user, is_workers=False),
             _hiding_bugs(method := self.methods[UPLOAD]),
         ):
             response: Message = await method.handle(requests, caller)

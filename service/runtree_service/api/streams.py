@@ -10,6 +10,7 @@ from runtree.admission.fairness import Places
 from runtree.errors import refusal
 from runtree_service import files
 from runtree_service.api.refusals import RefusalLog
+from runtree_service.domain.rules.tenants import why_no_room
 from runtree_service.lanes import workers_of
 
 # A tenant's workers may have so many, or `max_tenant_streams` if that is more. Each limited step holds one.
@@ -35,6 +36,7 @@ class Streams:
 
     def __init__(self, counts: Counter[str], max_tenant_streams: int, tenant_share: float) -> None:
         self._counts = counts  # By lane.
+        self._by_user: Counter[tuple[str, str]] = Counter()
         self._most = max_tenant_streams
         for_watchers = int(files.most_connections() * WATCHERS_SHARE)
         self._ports: defaultdict[str, Places] = defaultdict(lambda: Places(for_watchers, tenant_share))
@@ -42,18 +44,23 @@ class Streams:
         self._refusals = RefusalLog()
 
     @contextmanager
-    def open(self, tenant: str, is_workers: bool) -> Iterator[None]:
+    def open(self, tenant: str, user: str, is_workers: bool) -> Iterator[None]:
         lane, via = workers_of(tenant) if is_workers else tenant, connection.get()
         most = max(self._most, WORKER_STREAMS) if is_workers else self._most
-        if self._counts[lane] >= most:
-            what = "workers' streams" if is_workers else "streams"
-            self._refuse(tenant, what, f"the tenant has {most:,} open {what} (max_tenant_streams)")
+        what = "workers' streams" if is_workers else "streams"
+        own = 0 if is_workers else self._by_user[lane, user]  # Workers serve the whole tenant.
+        if why := why_no_room(f"open {what}", "max_tenant_streams", most, self._counts[lane], own):
+            self._refuse(tenant, what, why)
         with self._keeping(tenant, via) if via and not is_workers else nullcontext():
             self._counts[lane] += 1
+            self._by_user[lane, user] += 1
             try:
                 yield
             finally:
                 self._counts[lane] -= 1
+                self._by_user[lane, user] -= 1
+                if not self._by_user[lane, user]:
+                    del self._by_user[lane, user]
 
     @contextmanager
     def _keeping(self, tenant: str, via: Connection) -> Iterator[None]:

@@ -14,7 +14,6 @@ from runtree_service.domain.rules.rules import Rules
 from runtree_service.engine.owning.idle_trees import IdleTrees
 from runtree_service.engine.owning.live import LiveTree
 from runtree_service.engine.owning.owner import Owner
-from runtree_service.engine.owning.resting_count import tally_of
 from runtree_service.engine.parked import ParkedTrees
 from runtree_service.engine.tasks import Tasks
 from runtree_service.engine.waiting import Bell
@@ -83,6 +82,8 @@ class Replica:
     async def wake(self, tree_id: str) -> None:
         """Loads a resting tree, or has another replica do so. Look again afterwards: either may fail."""
         if tree_id not in self._waking:
+            if tree_id in self._owner.trees:
+                return
             self._waking[tree_id] = asyncio.Event()
             self._tasks.start(self._wake(tree_id))  # A caller that leaves must not leave it half done.
         await self._waking[tree_id].wait()
@@ -232,7 +233,7 @@ class Replica:
             self._unreleased.append(tree_id)
         elif tree.live and replica == store.lease.id and tree_id not in owner.trees:
             if rested:
-                owner.resting_count.add(tally_of(tree), -1)
+                owner.resting_count.add(tree, -1)
             else:
                 log.info("resuming the tree at event %d", tree.version, extra={"run_id": tree_id})
             live = owner.adopt(tree, crashed, rested)

@@ -9,13 +9,14 @@ from runtree.runs import ENDS, tree_of
 from runtree.v1.event_pb2 import RunEvent
 from runtree_service.clock import Timer
 from runtree_service.domain.children import family, limits
+from runtree_service.domain.lifecycle import lifecycle
 from runtree_service.domain.tree.run import Run
 from runtree_service.engine.capacity import LimitTable
 from runtree_service.engine.owning.live import Listener, LiveTree
 from runtree_service.engine.tasks import Tasks
 from runtree_service.engine.waiting import Bell
 from runtree_service.store import run_queues
-from runtree_service.store.run_queues import Queue, Waiter
+from runtree_service.store.run_queues import REFUSED, Queue, Waiter
 from runtree_service.store.store import Store
 
 SURVEY_SECONDS, SURVEY_SECONDS_WITHOUT_LIMITS = 1, 30
@@ -90,8 +91,8 @@ class RunQueues(Listener):
         for queue in list(self._due):
             await self._grant(queue)
         resting = dict[str, None]()
-        for run_id in await store.call(run_queues.granted, store.db, store.lease.id):
-            if not self._place(run_id):
+        for run_id, stage in (await store.call(run_queues.answered, store.db, store.lease.id)).items():
+            if not self._place(run_id, stage == REFUSED):
                 resting[tree_of(run_id)] = None
         for tree_id in resting:
             await wake(tree_id)
@@ -129,8 +130,8 @@ class RunQueues(Listener):
         self._due.add(queue)
         self._changed.ring()
 
-    def _place(self, run_id: str) -> bool:
-        """Brings a run and its row, which has a place, into step. False if its tree is not in memory."""
+    def _place(self, run_id: str, is_refused: bool = False) -> bool:
+        """Brings a run and its row, which no longer waits, into step. False if its tree is not in memory."""
         if (live := self._trees.get(tree_of(run_id))) is None:
             return False
         run = live.tree.runs.get(run_id)
@@ -139,17 +140,20 @@ class RunQueues(Listener):
         elif not run.queued_sequence:
             self._news_of(live).taken.append(run_id)
         elif live.staying and not live.in_flight.draining:
-            live.decide(family.dequeue, run)
+            if is_refused:
+                live.decide(lifecycle.fail, run, limits.deadlock(run))
+            else:
+                live.decide(family.dequeue, run)
         return True
 
     async def survey(self) -> None:
         """Finds what no commit here tells of: places that a crash or new settings have freed, and circles."""
         store = self._store
         if held := await store.call(run_queues.survey, store.db):
-            has_granted = await store.call(run_queues.break_circles, store.db, self._is_full)
+            has_refused = await store.call(run_queues.break_circle, store.db, self._is_full)
             free = {queue for queue, count in held.items() if not self._is_full(queue, count)}
             self._due |= free - self._timers.keys()
-            if self._due or has_granted:
+            if self._due or has_refused:
                 self._changed.ring()
 
     def _is_full(self, queue: Queue, held: int) -> bool:
@@ -158,5 +162,5 @@ class RunQueues(Listener):
 
 
 def _waiter(run: Run) -> Waiter:
-    terms, holder = run.terms, limits.holder_above(run)
-    return Waiter(run.id, tree_of(run.id), terms.limit, terms.limit_key, holder, run.queued_sequence)
+    terms, holders = run.terms, " ".join(limits.holders_above(run))
+    return Waiter(run.id, tree_of(run.id), terms.limit, terms.limit_key, holders, run.queued_sequence)

@@ -15,6 +15,7 @@ from runtree_projections import schedules
 from runtree_service import schemas
 from runtree_service.clock import Clock, Timer
 from runtree_service.domain.rules.rules import Rules
+from runtree_service.domain.rules.tenants import why_no_room
 from runtree_service.domain.streams.schedule import Timetable, creations_stream, root_terms, schedule_stream
 from runtree_service.engine.commands import Commands
 from runtree_service.engine.owning.live import COMMIT_SECONDS
@@ -75,8 +76,9 @@ class Scheduler:
         store, stream = self._store, creations_stream(tenant)
         while True:
             turn = (await store.call(store.log.heads, [stream]))[stream] + 1
-            if await self._projector.read(schedules.count, tenant) >= limit:
-                raise refusal("TENANT_LIMIT", f"the tenant has {limit:,} schedules (max_tenant_schedules)")
+            counts = await self._projector.read(schedules.count, tenant, schedule.user)
+            if why := why_no_room("schedules", "max_tenant_schedules", limit, *counts):
+                raise refusal("TENANT_LIMIT", why)
             timetable = await self.read(tenant, schedule.name)
             timetable.create(tenant, schedule, self._clock.now())
             if await self._commit(timetable, Entry(stream, turn, KeyClaimed())):

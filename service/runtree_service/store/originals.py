@@ -18,8 +18,8 @@ from runtree_service.store import borrowed, segments
 from runtree_service.store.database import Database
 from runtree_service.store.mapper import Entry, M, parse
 
-# A bulk retry reads trees together if they have up to so many bytes each, and their originals so many in all.
-SMALL_BYTES, EARLIER_BYTES = 256 * 1024, 4 * 2**20
+# A bulk retry reads trees together up to this size, and so many bytes of the trees before those.
+SMALL_EVENTS, SMALL_BYTES, EARLIER_BYTES = 5000, 256 * 1024, 4 * 2**20
 NO_TEXT = "topic <> 'run.output_delta'"
 # Of one segment. Its parameters are the tree and a version, twice.
 WORK = (
@@ -44,20 +44,22 @@ def for_new_fork(db: Database, tree_id: str, at_sequence: int) -> list[Original]
 def for_retries(
     db: Database, tree_ids: list[str], max_bytes: int
 ) -> tuple[set[str], dict[str, list[Original]]]:
-    """Those that have a retry, and what `for_new_fork` would give for others that are small and have ended."""
+    """Those that have a retry, and what `for_new_fork` would give for small ones that have ended."""
     own = "FROM events WHERE originator_id = value"
     sql = (
         f"SELECT value, (SELECT count(*) FROM events WHERE originator_id = '{retry_stream('')}' || value) "
         f"+ coalesce((SELECT retried FROM {RUNS} WHERE run_id = value), 0) AS retries, "
         "(SELECT count(*) FROM trees WHERE trees.id = value) AS live, "
         f"(SELECT max(originator_version) {own} AND {segments.CONTINUED}) AS continued, "
-        f"(SELECT sum(length(state)) {own} AND {NO_TEXT}) AS size FROM unnest(?::text[]) AS value"
+        f"(SELECT count(*) {own} AND originator_version = {SMALL_EVENTS}) AS is_long, "
+        f"(SELECT sum(length(state)) {own} AND originator_version < {SMALL_EVENTS} AND {NO_TEXT}) AS size "
+        "FROM unnest(?::text[]) AS value"
     )
     rows = db.query(sql, tree_ids)
     small = [
         row["value"]
         for row in rows
-        if not (row["retries"] or row["live"] or row["continued"])
+        if not (row["retries"] or row["live"] or row["continued"] or row["is_long"])
         and (row["size"] or 0) <= min(max_bytes, SMALL_BYTES)
     ]
     events = defaultdict[str, list[RunEvent]](list)

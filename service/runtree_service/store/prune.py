@@ -191,7 +191,9 @@ def forks_of(db: Database | Transaction, tree_ids: Iterable[str]) -> dict[str, l
     trees = {fork_stream(tree_id, ""): tree_id for tree_id in tree_ids}
     sql = "SELECT originator_id FROM events WHERE originator_id > ? AND originator_id < ?"
     return {
-        trees[prefix]: [row["originator_id"].removeprefix(prefix) for row in db.query(sql, prefix, prefix + "~")]
+        trees[prefix]: [
+            row["originator_id"].removeprefix(prefix) for row in db.query(sql, prefix, prefix + "~")
+        ]
         for prefix in in_use(db, "events", "originator_id", trees)
     }
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from runtree_service.store.database import Database
 
 NEVER = 2**62
+# Users with fewer resting trees are not counted one by one. There may be millions of them.
+FEW_TREES = 10
 
 
 class Tally(NamedTuple):
@@ -24,15 +26,17 @@ class Rest(NamedTuple):
     version: int
     wakes_at: int
     parked: int  # How many of its runs are.
+    user: str
     tally: Tally
 
 
 def write(db: Database, replica: str, rests: Sequence[Rest], now: int) -> None:
     """The version keeps a statement that lands late from setting the time of a tree that has moved on."""
-    rows = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(rests))
+    rows = ", ".join(["(?, ?, ?, ?, ?, ?, ?)"] * len(rests))
     sql = (
         "UPDATE trees SET owner = NULL, handed_over = true, rested_at = ?, "
-        "wakes_at = rest.column3, parked = rest.column4, tenant = rest.column5, statuses = rest.column6 "
+        "wakes_at = rest.column3, parked = rest.column4, user_name = rest.column5, "
+        "tenant = rest.column6, statuses = rest.column7 "
         f"FROM (VALUES {rows}) AS rest WHERE id = rest.column1 AND owner = ? "
         "AND rest.column2 = (SELECT max(originator_version) FROM events WHERE originator_id = rest.column1)"
     )
@@ -65,6 +69,12 @@ def wake_rested_after(db: Database, time: int) -> None:
         db.query("UPDATE trees SET wakes_at = 1 WHERE wakes_at > 1 AND rested_at > ?", time)
 
 
-def count(db: Database) -> Counter[Tally]:
-    sql = "SELECT tenant, statuses, count(*) AS trees FROM trees WHERE wakes_at > 0 GROUP BY tenant, statuses"
-    return Counter({Tally(row["tenant"], row["statuses"]): row["trees"] for row in db.query(sql)})
+def count(db: Database) -> tuple[Counter[Tally], Counter[tuple[str, str]]]:
+    """All of them by their tally, and by tenant and user."""
+    sql = "SELECT tenant, {0}, count(*) AS trees FROM trees WHERE wakes_at > 0 GROUP BY tenant, {0}"
+    tallies = db.query(sql.format("statuses"))
+    users = db.query(sql.format("user_name") + " HAVING count(*) >= ?", FEW_TREES) if tallies else []
+    return (
+        Counter({Tally(row["tenant"], row["statuses"]): row["trees"] for row in tallies}),
+        Counter({(row["tenant"], row["user_name"]): row["trees"] for row in users}),
+    )

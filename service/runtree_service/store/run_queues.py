@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from runtree.runs import lineage
 from runtree_service.store.database import Database
 from runtree_service.store.limits import Grant, Pace
 
 # A row's stages. A place is granted here first, and taken once the run's log says so.
-WAITING, GRANTED, TAKEN = 0, 1, 2
+# A run that could never get one is refused.
+WAITING, GRANTED, TAKEN, REFUSED = 0, 1, 2, 3
 PLACED = f"stage IN ({GRANTED}, {TAKEN})"
 BATCH = 500
 
@@ -32,7 +32,7 @@ class Waiter(NamedTuple):
     tree_id: str
     name: str
     key: str
-    holder: str
+    holders: str  # Their ids, with spaces between.
     sequence: int
 
 
@@ -68,13 +68,13 @@ def grant(db: Database, queue: Queue, concurrency: int | None, per_second: float
         return pace.take(len(tx.query(sql, *queue, room)))
 
 
-def granted(db: Database, replica: str) -> list[str]:
-    """The runs that have yet to take their places, in order, if their trees rest or are this replica's."""
+def answered(db: Database, replica: str) -> dict[str, int]:
+    """The stages of the runs that have yet to hear, in order, if their trees rest or are this replica's."""
     sql = (
-        "SELECT run_id FROM run_queues JOIN trees ON trees.id = tree_id "
-        f"WHERE stage = {GRANTED} AND (owner = ? OR wakes_at > 0) ORDER BY position"
+        "SELECT run_id, stage FROM run_queues JOIN trees ON trees.id = tree_id "
+        f"WHERE stage IN ({GRANTED}, {REFUSED}) AND (owner = ? OR wakes_at > 0) ORDER BY position"
     )
-    return [row["run_id"] for row in db.query(sql, replica)]
+    return {row["run_id"]: row["stage"] for row in db.query(sql, replica)}
 
 
 def placed(db: Database, tree_ids: list[str]) -> list[str]:
@@ -85,7 +85,7 @@ def placed(db: Database, tree_ids: list[str]) -> list[str]:
 def survey(db: Database) -> dict[Queue, int]:
     """How many places are held in each queue where runs wait. It frees those that ended trees have left."""
     is_live = "EXISTS (SELECT 1 FROM trees WHERE trees.id = tree_id)"
-    if db.query(f"SELECT 1 FROM run_queues WHERE {PLACED} AND NOT {is_live} LIMIT 1"):
+    if db.query(f"SELECT 1 FROM run_queues WHERE stage > {WAITING} AND NOT {is_live} LIMIT 1"):
         db.query(f"DELETE FROM run_queues WHERE NOT {is_live}")
     sql = (
         f"SELECT name, key, count(*) FILTER (WHERE {PLACED}) AS held FROM run_queues "
@@ -94,29 +94,36 @@ def survey(db: Database) -> dict[Queue, int]:
     return {Queue(row["name"], row["key"]): row["held"] for row in db.query(sql)}
 
 
-def break_circles(db: Database, is_full: Callable[[Queue, int], bool]) -> bool:
-    """Lets one more run into each queue whose holders all wait, through descendants, for each other."""
+def break_circle(db: Database, is_full: Callable[[Queue, int], bool]) -> bool:
+    """Where queues' holders all wait for each other through descendants, refuses the latest of those."""
     nested = (
-        "SELECT holder, name, key, min(position) AS first FROM run_queues "
-        f"WHERE stage = {WAITING} AND holder <> '' GROUP BY holder, name, key ORDER BY first"
+        "SELECT holders, name, key, min(position) AS first FROM run_queues "
+        f"WHERE stage = {WAITING} AND holders <> '' GROUP BY holders, name, key ORDER BY first DESC"
     )
     if not db.query(nested):
         return False
     with db.transaction("run queues") as tx:
-        waits = [(lineage(r["holder"]), Queue(r["name"], r["key"]), r["first"]) for r in tx.query(nested)]
+        waits = [(row["holders"], Queue(row["name"], row["key"])) for row in tx.query(nested)]
         holders = defaultdict[Queue, set[str]](set)
         for row in tx.query(f"SELECT run_id, name, key FROM run_queues WHERE {PLACED}"):
             holders[Queue(row["name"], row["key"])].add(row["run_id"])
-        stuck = {queue for _, queue, _ in waits if is_full(queue, len(holders[queue]))}
-        while True:
-            blocked = {run_id for above, queue, _ in waits if queue in stuck for run_id in above}
-            if not (moving := {queue for queue in stuck if not holders[queue] <= blocked}):
-                break
-            stuck -= moving
-        in_circle = {run_id for queue in stuck for run_id in holders[queue]}
-        for above, queue, first in waits:
-            if queue in stuck and in_circle.intersection(above):
-                stuck.remove(queue)
-                sql = f"UPDATE run_queues SET stage = {GRANTED} WHERE stage = {WAITING} AND position = ?"
-                tx.query(sql, first)
-    return bool(in_circle)
+        waits = [(above, queue) for above, queue in waits if is_full(queue, len(holders[queue]))]
+        for above, queue in _in_circles(waits, holders)[:1]:
+            which = f"stage = {WAITING} AND holders = ? AND name = ? AND key = ?"
+            tx.query(f"UPDATE run_queues SET stage = {REFUSED} WHERE {which}", above, *queue)
+            return True
+    return False
+
+
+def _in_circles(waits: list[tuple[str, Queue]], holders: dict[Queue, set[str]]) -> list[tuple[str, Queue]]:
+    """Drops each wait for a queue that can move, and each that holds up no other, until none is left."""
+    while True:
+        blocked = {run_id for above, _ in waits for run_id in above.split()}
+        stuck = {queue for queue in {queue for _, queue in waits} if holders[queue] <= blocked}
+        needed = {run_id for queue in stuck for run_id in holders[queue]}
+        left = [
+            (above, queue) for above, queue in waits if queue in stuck and needed.intersection(above.split())
+        ]
+        if left == waits:
+            return left
+        waits = left

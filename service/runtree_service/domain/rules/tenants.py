@@ -37,3 +37,19 @@ class Tenant:
 
 
 UNLIMITED = Tenant()
+
+
+def is_crowded(limit: int, taken: float) -> bool:
+    """Whether a tenant has only the last tenth of a limit left."""
+    return taken >= limit - limit // 10
+
+
+def why_no_room(what: str, setting: str, limit: int, taken: float, own: float) -> str:
+    """Empty if a user who has `own` may have one more. No one user can use up a tenant's limit."""
+    if taken >= limit:
+        return f"the tenant has {limit:,} {what} ({setting})"
+    if is_crowded(limit, taken) and own >= (few := max(limit // 200, 1)):
+        return (
+            f"the tenant is close to {limit:,} {what} ({setting}): the rest are for users with under {few:,}"
+        )
+    return ""

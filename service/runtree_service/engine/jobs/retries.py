@@ -6,7 +6,7 @@ from contextlib import suppress
 from copy import copy
 
 from runtree.days import day_of
-from runtree.errors import NotFound, RuntreeError, Unavailable
+from runtree.errors import RuntreeError, Unavailable
 from runtree.v1.store_pb2 import JobOrder
 from runtree_service.domain.commands.access import USUAL_SCOPES, Caller
 from runtree_service.domain.forks.originals import Original
@@ -65,7 +65,7 @@ class Retries:
         store, limit = self._store, self._rules.limits.max_batch_bytes
         try:
             done, found = await store.call(originals.for_retries, store.db, tree_ids, limit)
-        except NotFound:  # One is being deleted.
+        except RuntreeError:
             return tree_ids
         job.count("already_retried", len(done))
 

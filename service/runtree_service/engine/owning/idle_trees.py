@@ -63,8 +63,9 @@ class IdleTrees:
                 and self._agents_wait(live)
             ):
                 parked = sum(run.parked is not None for run in tree.runs.values())
-                rest = self.unwritten[tree.id] = Rest(tree.id, tree.version, wakes_at, parked, tally_of(tree))
-                self._owner.resting_count.add(rest.tally, 1)
+                user = tree.root.terms.user
+                self.unwritten[tree.id] = Rest(tree.id, tree.version, wakes_at, parked, user, tally_of(tree))
+                self._owner.resting_count.add(tree, 1)
                 live.rest()
             else:
                 live.catch_up()  # So that it is not looked at again before it has been idle anew.
@@ -80,5 +81,5 @@ class IdleTrees:
     async def count(self) -> None:
         if self._clock.monotonic() > self._count_at:
             self._count_at = self._clock.monotonic() + COUNT_SECONDS
-            self._owner.resting_count.reset(await self._store.call(resting_trees.count, self._store.db))
+            self._owner.resting_count.reset(*await self._store.call(resting_trees.count, self._store.db))
             await self._store.call(resting_trees.wake_rested_after, self._store.db, self._clock.now() + SKEW)

@@ -11,7 +11,9 @@ from runtree_service.domain.children import family
 from runtree_service.domain.fold import fold
 from runtree_service.domain.forks import forking
 from runtree_service.domain.forks.originals import Original
+from runtree_service.domain.jobs import CANCEL_RUNS
 from runtree_service.domain.lifecycle import wall
+from runtree_service.domain.rules import tenants
 from runtree_service.domain.tree.tree import Tree
 from runtree_service.engine.capacity import Capacity
 from runtree_service.engine.owning.live import Listener, LiveTree
@@ -45,6 +47,7 @@ class Owner(Listener):
         self._clock = clock
         self._capacity = capacity
         self._per_tenant: Counter[str] = Counter()
+        self._per_user: Counter[tuple[str, str]] = Counter()
 
     def require_open(self) -> None:
         if self.stopping and not self.takes_starts_to_the_end:
@@ -53,17 +56,14 @@ class Owner(Listener):
 
     def has_room_to_spare(self, tenant: str) -> bool:
         """For jobs, which leave the last tenth of a tenant's trees to its other callers."""
-        limit = self._capacity.max_tenant_trees
-        return self._per_tenant[tenant] + self.resting_count.trees_of(tenant) < limit - limit // 10
+        return not tenants.is_crowded(self._capacity.max_tenant_trees, self._trees_of(tenant))
 
     async def create_tree(
         self, root: Spawned, claims: Callable[[str], Sequence[Entry]], sources: Sequence[Original] = ()
     ) -> str | None:
         """Commits a new tree together with its claim on a key or slot. None if another got the claim."""
         self.require_open()
-        limit = self._capacity.max_tenant_trees
-        if self._per_tenant[root.tenant] + self.resting_count.trees_of(root.tenant) >= limit:
-            raise refusal("TENANT_LIMIT", f"the tenant has {limit:,} unfinished trees (max_tenant_trees)")
+        self._require_room(root)
         # Ids that rise with time keep the indexes' inserts together.
         tree = fold(f"{self._clock.now() // 1000:011x}{secrets.token_hex(7)}"[:24])
         live = self._enliven(tree)
@@ -103,7 +103,7 @@ class Owner(Listener):
     def dropped(self, live: LiveTree) -> None:
         if self.trees.get(live.tree.id) is live and (live.lost or not live.tree.live):
             del self.trees[live.tree.id]
-            self._per_tenant[live.tree.root.terms.tenant] -= 1
+            self._count(live.tree.root.terms, -1)
             self.may_own_more |= live.lost and live.durable > 0
 
     def _enliven(self, tree: Tree) -> LiveTree:
@@ -118,4 +118,25 @@ class Owner(Listener):
 
     def _keep(self, live: LiveTree) -> None:
         self.trees[live.tree.id] = live
-        self._per_tenant[live.tree.root.terms.tenant] += 1
+        self._count(live.tree.root.terms, 1)
+
+    def _count(self, root: Spawned, change: int) -> None:
+        self._per_tenant[root.tenant] += change
+        self._per_user[user := (root.tenant, root.user)] += change
+        if not self._per_user[user]:
+            del self._per_user[user]
+
+    def _trees_of(self, tenant: str) -> float:
+        return self._per_tenant[tenant] + self.resting_count.trees_of(tenant)
+
+    def _require_room(self, root: Spawned) -> None:
+        if self.has_room_to_spare(root.tenant):
+            return
+        own = self._per_user[root.tenant, root.user] + self.resting_count.trees_of_user(
+            root.tenant, root.user
+        )
+        if root.spec.agent == CANCEL_RUNS:  # It is how a user gets rid of too many.
+            own = 0
+        limit, taken = self._capacity.max_tenant_trees, self._trees_of(root.tenant)
+        if why := tenants.why_no_room("unfinished trees", "max_tenant_trees", limit, taken, own):
+            raise refusal("TENANT_LIMIT", why)

@@ -19,15 +19,21 @@ class RestingCount:
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
         self._trees: Counter[str] = Counter()  # By tenant.
+        self._users: Counter[tuple[str, str]] = Counter()
         self._runs: Counter[int] = Counter()  # By status.
 
-    def reset(self, counted: Counter[Tally]) -> None:
+    def reset(self, counted: Counter[Tally], by_user: Counter[tuple[str, str]]) -> None:
+        self._users = by_user
         self._trees.clear()
         self._runs.clear()
         for tally, trees in counted.items():
-            self.add(tally, trees)
+            self._add(tally, trees)
 
-    def add(self, tally: Tally, trees: int) -> None:
+    def add(self, tree: Tree, change: int) -> None:
+        self._users[tree.root.terms.tenant, tree.root.terms.user] += change
+        self._add(tally_of(tree), change)
+
+    def _add(self, tally: Tally, trees: int) -> None:
         self._trees[tally.tenant] += trees
         for status, runs in json.loads(tally.statuses):
             self._runs[status] += runs * trees
@@ -37,6 +43,9 @@ class RestingCount:
 
     def trees_of(self, tenant: str) -> float:
         return self._share(self._trees.get(tenant, 0))
+
+    def trees_of_user(self, tenant: str, user: str) -> float:
+        return self._share(self._users[tenant, user])
 
     def runs(self, status: int) -> float:
         return self._share(self._runs[status])

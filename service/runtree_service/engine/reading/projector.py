@@ -98,7 +98,7 @@ class Projector:
             return await self.read(queries.page, tenant, user, which, size, before)
         query = partial(queries.page, self._store.db, tenant, user, which, size, before)
         while True:
-            indexed = await self.search_index.catch_up()
+            indexed = await self.search_index.catch_up_for(tenant, user, which)
             await self.catch_up()
             if page := await self.ask(partial(self.search_index.if_whole, query, indexed), self.position):
                 page.position = min(page.position, indexed)

@@ -1,14 +1,18 @@
 """Keeps the index of words current, with the time that runs leave. Whoever searches brings it up first."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TypeVar
 
+from runtree.errors import Unavailable
+from runtree.v1.run_service_pb2 import RunFilter
 from runtree_projections import search
 from runtree_projections.sql import MissingTable
 from runtree_service.engine.tasks import repeat
 from runtree_service.engine.waiting import Bell
 from runtree_service.lanes import REPLICA, in_lane
+from runtree_service.store.searching import large_values
 from runtree_service.store.searching.indexing import index_batch
 from runtree_service.store.store import Store
 
@@ -31,9 +35,16 @@ class SearchIndex:
         await repeat(self._keep_up, log_moved, every=60, rest=GATHER_SECONDS)
 
     async def catch_up(self) -> int:
-        """Afterwards, it has all that was committed before the call. Returns that position."""
+        """Afterwards, it has all that was committed before, but for large values. Returns that position."""
         head = await self._store.call(self._store.log.head)
         while await self._batch(head) < head:
+            pass
+        return head
+
+    async def catch_up_for(self, tenant: str, user: str | None, which: RunFilter) -> int:
+        """With the large values that this search could find, so only their readers depend on a bucket."""
+        head = await self.catch_up()
+        while await self._read_large(tenant, (which.user or None) if user is None else user, head):
             pass
         return head
 
@@ -47,15 +58,22 @@ class SearchIndex:
 
     async def _keep_up(self) -> None:
         """The live replica with the lowest id does it."""
-        store, clock = self._store, self._store.clock
-        target = await store.call(store.log.head)
-        while all(store.lease.id < peer for peer in store.lease.peers):
+        target = await self._store.call(self._store.log.head)
+
+        async def is_behind() -> bool:
+            return await self._batch(target) < target
+
+        await self._paced(is_behind)
+        with suppress(Unavailable):  # They stay unread until the next time.
+            await self._paced(lambda: self._read_large(None, None, target))
+
+    async def _paced(self, batch: Callable[[], Awaitable[bool]]) -> None:
+        """A batch says whether there may be more."""
+        lease, clock, has_more = self._store.lease, self._store.clock, True
+        while has_more and all(lease.id < peer for peer in lease.peers):
             began = clock.monotonic()
-            is_done = await self._batch(target) >= target
-            took = clock.monotonic() - began
-            await self._rest(took)
-            if is_done:
-                return
+            has_more = await batch()
+            await self._rest(clock.monotonic() - began)
 
     async def _rest(self, took: float) -> None:
         """For as long as the batch took, and then for as long as the log keeps growing, up to its share."""
@@ -72,4 +90,12 @@ class SearchIndex:
         store = self._store
         async with self._lock:
             with in_lane(REPLICA):  # Other tenants wait for the lock.
-                return await store.call_blobs(index_batch, store.log, store.blobs, head)
+                return await store.call(index_batch, store.log, head)
+
+    async def _read_large(self, tenant: str | None, user: str | None, until: int) -> bool:
+        store = self._store
+        if events := await store.call(
+            search.unread, store.db, tenant, user, until, large_values.BATCH_EVENTS
+        ):
+            await store.call_blobs(large_values.index, store.log, store.blobs, events)
+        return bool(events)

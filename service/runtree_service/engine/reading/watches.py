@@ -64,10 +64,10 @@ class Watches:
         """Any commit may bring its words, so it looks whenever the log has moved."""
         projector, index, user = self._projector, self._projector.search_index, user_of(caller, which)
         while True:
-            rung, indexed = projector.moved.rung, await index.catch_up()
+            rung, indexed = projector.moved.rung, await index.catch_up_for(caller.tenant, user, which)
             await projector.catch_up()
             while position < indexed:
-                query = partial(queries.changes, self._db, caller.tenant, user, which, position)
+                query = partial(queries.changes, self._db, caller.tenant, user, which, position, indexed)
                 found = await projector.ask(partial(index.if_whole, query, indexed), indexed)
                 if found is None:
                     break

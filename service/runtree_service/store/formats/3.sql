@@ -24,6 +24,9 @@ DELETE FROM tracking WHERE application_name = 'read_models';
 ALTER TABLE trees ADD COLUMN parked bigint NOT NULL DEFAULT 0;
 CREATE INDEX trees_parked ON trees (tenant) WHERE parked > 0;
 
+-- Resting trees are counted by user too.
+ALTER TABLE trees ADD COLUMN user_name text COLLATE "C" NOT NULL DEFAULT '';
+
 -- Resting trees have such rows too. The new column counts the runs of a subtree that have not ended.
 ALTER TABLE endings RENAME TO run_rows;
 ALTER TABLE run_rows ADD COLUMN unended bigint NOT NULL DEFAULT 0;
@@ -76,13 +79,13 @@ CREATE TABLE secrets (
 );
 
 -- Runs that wait for a place under their agent's limit, or have one. See store/run_queues.py.
--- The holder is the nearest ancestor that has a place, and the position that of the event `queued`.
+-- The holders are the ancestors that have a place and must outlast it. The position is that of the event `queued`.
 CREATE TABLE run_queues (
     run_id text COLLATE "C" PRIMARY KEY,
     tree_id text COLLATE "C" NOT NULL,
     name text COLLATE "C" NOT NULL,
     key text COLLATE "C" NOT NULL,
-    holder text COLLATE "C" NOT NULL,
+    holders text COLLATE "C" NOT NULL,
     position bigint NOT NULL,
     stage bigint NOT NULL
 );
