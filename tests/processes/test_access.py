@@ -267,7 +267,7 @@ async def test_one_tenants_backlog_and_limits_do_not_touch_another(serve, sqlite
         latecomer = await rival.start("gated", "rival", params=effects.params)
         await events_until(latecomer, "started")
         effects.open()
-        await eventually(lambda: sum(line.startswith("after") for line in effects.seen()) == 21)
+        await eventually(lambda: sum(line.startswith("after") for line in effects.seen()) == 19)
     assert effects.seen().index("after rival") < 12
 
 

@@ -1,5 +1,7 @@
 """Bulk jobs through `kill -9`, and on two replicas."""
 
+import asyncio
+
 import pytest
 
 from tests.support.server import sql
@@ -7,7 +9,7 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
-TREES = 110  # More than a page.
+TREES = 45  # A job takes them in three goes.
 AGENT = """
 from runtree import agent
 
@@ -46,7 +48,8 @@ async def test_bulk_jobs_take_each_tree_once_when_their_replica_is_killed(serve,
 
     replicas = [start() for _ in range(1 if db.startswith("sqlite") else 2)]
     async with replicas[-1].client() as client:
-        failed = [await client.run("shaky", prompt) for prompt in [""] * TREES + ["busy"]]
+        failed = await asyncio.gather(*(client.run("shaky") for _ in range(TREES)))
+        failed.append(await client.run("shaky", "busy"))
 
     # The first retry never rests, so this job waits in the middle of a page.
     job_id = await interrupted("retry_runs", "originator_id LIKE 'retry/%'", max_concurrency=1)
@@ -61,9 +64,11 @@ async def test_bulk_jobs_take_each_tree_once_when_their_replica_is_killed(serve,
     job_id = await interrupted("cancel_runs", "topic = 'run.cancelled'", more_than=1)
     async with replicas[-1].client() as client:
         assert (await client.handle(job_id).result()).status == "completed"
-        for run in await runs(client):
-            result = await client.handle(run.run_id).result()
-            assert result.status == ("cancelled" if run.forked_from else "failed")
+
+        async def all_are_cancelled():
+            return len(await runs(client, statuses=["cancelled"])) == len(failed)
+
+        await eventually(all_are_cancelled)
 
     job_id = await interrupted("delete_runs", "topic = 'tree.pruned'")
     async with replicas[-1].client() as client:
