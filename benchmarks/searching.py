@@ -23,6 +23,8 @@ from runtree_service.store.log import Log
 from runtree_service.store.mapper import Entry
 from runtree_service.store.migrations import open_database
 from tests.support.postgres import Postgres
+from tests.support.server import sql
+from tests.support.waiting import eventually
 
 SCALE = float(os.environ.get("BENCH_SCALE", "1"))
 SERVER = (
@@ -118,7 +120,7 @@ async def indexing(postgres):
 
 async def bulk_jobs(db, trees):
     """For each job: its seconds, the server's peak memory, and another caller's latency during and before."""
-    async with served(db) as it:
+    async with served(db, rest_after_seconds=1) as it:
         client = it.client
 
         async def now_and_then():
@@ -141,8 +143,9 @@ async def bulk_jobs(db, trees):
         await asyncio.to_thread(copy_tree, db, failed.run_id, trees - 1)
         yield await measured(client.retry_runs, "fails_once", trees)
         yield await measured(client.delete_runs, "fails_once", 2 * trees)
-        await repeated(partial(client.start, "hoarder", params={"size": 1, "where": ""}), 32, trees)
-        yield await measured(client.cancel_runs, "hoarder", trees)
+        await repeated(partial(client.start, "eventful", "0"), 32, trees)
+        await eventually(lambda: not sql(db, "SELECT 1 FROM trees WHERE wakes_at = 0 LIMIT 1"))
+        yield await measured(client.cancel_runs, "eventful", trees)
 
 
 async def compared(postgres, verbs):
