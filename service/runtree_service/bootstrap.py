@@ -82,6 +82,7 @@ from runtree_service.engine.values import Values
 from runtree_service.engine.waiting import Bell
 from runtree_service.engine.workers.dispatcher import Dispatcher
 from runtree_service.settings import Settings
+from runtree_service.store.deliveries import Deliveries
 from runtree_service.store.faults import explaining_outages
 from runtree_service.store.migrations import open_database
 from runtree_service.store.secrets import Keys, Secrets
@@ -328,6 +329,7 @@ def _assemble(
         Courier(settings, store, finder, tasks, hints["batch_results"], hints["batch_calls"]).start()
         dispatcher.start()
         stack.push_async_callback(dispatcher.stop)
+        await store.call(Deliveries(store.log).switch_ends, bool(webhook and webhook.posts_ends))
         if webhook:
             await webhook.start()
 

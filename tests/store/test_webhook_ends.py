@@ -72,6 +72,19 @@ async def test_only_roots_that_end_from_now_on_are_posted_in_a_small_body_until_
     assert large["finalText"].startswith("éé") and "no stock" in error["message"]
 
 
+@pytest.mark.parametrize("off", ["the event", "the webhook"])
+async def test_runs_that_ended_while_it_was_off_are_not_posted_when_it_is_on_again(receiver, new_db, off):
+    db, on, posted = new_db(), {"url": receiver.url, "events": BOTH}, []
+    for hook in (on, {"url": receiver.url} if off == "the event" else {}, on):
+        async with runtree.embed(work, db=db, webhook=hook) as client:
+            run_id = (await client.run("work")).run_id
+            if hook is on:
+                posted.append(run_id)
+                await eventually(lambda: posted[-1] in str(told(receiver)))
+                await eventually(lambda: not sql(db, "SELECT 1 FROM deliveries"))
+    assert {each["data"]["rootRunId"] for each in told(receiver)} == set(posted)
+
+
 @pytest.mark.parametrize("is_shared", [True, False])
 async def test_a_tenants_events_go_only_to_its_own_address_under_its_own_secret(receiver, sqlite, is_shared):
     own = {"url": f"{receiver.url}/acme", "secret_env": "ACME_HOOK", "events": BOTH}

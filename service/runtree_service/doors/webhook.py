@@ -54,6 +54,7 @@ class Webhook:
         }
         wanted = {name for each in (self._shared, *self._own.values()) if each for name in each.events}
         self._kinds = [kind for kind in (ASKED, ENDED) if kind.name in wanted]
+        self.posts_ends = ENDED in self._kinds
         self._store = store
         self._queue = Deliveries(store.log)
         self._projector = projector

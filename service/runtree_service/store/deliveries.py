@@ -21,6 +21,8 @@ class Kind(NamedTuple):
 
 ASKED = Kind("question.asked", "webhook", ("run.question_asked", "run.parked"))
 ENDED = Kind("run.ended", "webhook_ended", tuple(f"run.{kind}" for kind in sorted(ENDS)))
+# In `tracking` once a replica has run that posts no ends.
+ENDS_OFF = "webhook_ended_off"
 
 
 class Delivery(NamedTuple):
@@ -46,6 +48,20 @@ class Deliveries:
 
     def begin(self, kind: Kind, position: int) -> None:
         self._db.query("INSERT INTO tracking VALUES (?, ?) ON CONFLICT DO NOTHING", kind.tracked_as, position)
+
+    def switch_ends(self, is_on: bool) -> None:
+        """As a replica starts. Switched on again, ends begin anew, without those from while they were off.
+
+        Switching off only leaves a mark, since replicas with the old settings may go on for a while.
+        """
+        if self.position(ENDED) is None:
+            return
+        with self._db.transaction(ENDED.tracked_as) as tx:
+            forget = "DELETE FROM tracking WHERE application_name = ? RETURNING 1"
+            if not is_on:
+                tx.query("INSERT INTO tracking VALUES (?, 0) ON CONFLICT DO NOTHING", ENDS_OFF)
+            elif tx.query(forget, ENDS_OFF):
+                tx.query(forget, ENDED.tracked_as)
 
     def collect(self, kind: Kind, start: int, head: int, wants: Callable[[str], object]) -> int:
         """Queues one batch, for the tenants that want it, unless another replica did. Returns its end."""
