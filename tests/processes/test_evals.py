@@ -9,14 +9,19 @@ import shutil
 import signal
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import pytest
+from cryptography.fernet import Fernet
 
 from runtree import File
+from runtree_service.store.maintenance import open_log
+from runtree_service.store.prune import Pruner
+from tests.support.hosts import Worker
 from tests.support.models import call
 from tests.support.provider import Provider, Reply
-from tests.support.server import RUNTREE, environment, runtree
+from tests.support.server import RUNTREE, Server, environment, runtree, token_entry
 from tests.support.waiting import eventually
 
 EXAMPLE = Path(__file__).parents[2] / "examples/evals"
@@ -156,6 +161,7 @@ async def test_an_interrupted_eval_resumes_with_the_same_runs_and_pays_for_none_
     code, report = shop.report("--since", "1h", *SCORED, *ROOMY)
     assert (code, len(report["compared"])) == (0, 8)
     assert len({order_of(request) for request in shop.provider.requests}) == 3
+    assert [case["new"]["tokens"] - case["old"]["tokens"] for case in report["compared"]] == [0] * 8
 
 
 @pytest.mark.slow
@@ -196,3 +202,146 @@ async def test_one_run_is_rehearsed_on_the_server_and_listed_apart(shop):
     assert (
         json.loads(runtree("list", "--rehearsals", "--json", env=shop.env).stdout)["forkedFrom"] == original
     )
+
+
+MORE = """
+from runtree import RuntreeError, agent
+
+@agent
+async def keyed(ctx, prompt):
+    if prompt == "secret":
+        await ctx.secret("github")
+    return "done"
+
+@agent
+async def asking(ctx, prompt):
+    return await ctx.ask("Is it good?")
+
+@agent
+async def looping(ctx, prompt):
+    answer = (await ctx.spawn("support", prompt)).final_text
+    if prompt != "Order 3":
+        await ctx.continue_as_new(f"Order {int(prompt[-1]) + 1}")
+    return answer
+
+@agent
+async def lead(ctx, prompt):
+    try:
+        await ctx.spawn(prompt)
+    except RuntreeError:
+        pass
+    return "done"
+"""
+REMOTE = (
+    "from runtree import agent\n@agent\nasync def remote(ctx, _):\n    return await ctx.step('s', str, 1)\n"
+)
+SCOPES = {
+    "alice": "read write",
+    "bob": "read write",
+    "root": "read admin read-tenant",
+    "worker": "work read",
+}
+
+
+@pytest.fixture(scope="module")
+def firm(tmp_path_factory):
+    """The shop with auth, a sandbox, secrets and a worker. A token is its user's name."""
+    folder = shutil.copytree(EXAMPLE, tmp_path_factory.mktemp("firm") / "shop")
+    tools, config = folder / "agents/shop.py", folder / "runtree.toml"
+    tools.write_text(tools.read_text().replace('"refunds.txt"', repr(str(folder / "refunds.txt"))))
+    (folder / "agents/more.py").write_text(MORE)
+    (folder / "agents/fixer.md").write_text("---\ndescription: Fixes.\ntools: Read, Bash\n---\nFix it.\n")
+    for name, text in {"project/a.txt": "before", "elsewhere/remote.py": REMOTE}.items():
+        (folder / name).parent.mkdir()
+        (folder / name).write_text(text)
+    tokens = "".join(token_entry(user, "acme", user, scopes) for user, scopes in SCOPES.items())
+    config.write_text(f'{config.read_text()}workspace = "project"\nsandbox = true\n{tokens}')
+    with Provider(as_told) as provider:
+        env = {"OPENAI_BASE_URL": provider.url, "RUNTREE_SECRETS_KEY": Fernet.generate_key().decode()}
+        program = (RUNTREE, "serve", "--config", config)
+        with (
+            Server(f"sqlite:///{folder}/runtree.db", None, program=program, env=env) as server,
+            Worker(folder / "elsewhere", server, env={"RUNTREE_TOKEN": "worker"}),
+        ):
+            shop = Shop(folder, provider, server)
+            shop.env["RUNTREE_TOKEN"] = "alice"
+            yield shop
+
+
+async def record(firm, agent, prompts, user="alice", script=as_told, **options):
+    firm.provider.script = script
+    async with firm.server.client(token=user) as client:
+        results = await asyncio.gather(*(client.run(agent, prompt, **options) for prompt in prompts))
+    assert [result.error for result in results if result.error] == []
+
+
+def reasons(report):
+    return {case["not_judged"] for case in report["not_judged"]}
+
+
+@pytest.mark.slow
+async def test_with_auth_a_user_evaluates_their_own_runs_and_an_admin_everyones(firm):
+    await record(firm, "support", ["Order 1", "Order 2"], labels={"test": "auth"})
+    await record(firm, "support", ["Order 3"], "bob", labels={"test": "auth"})
+    for token, titles in {"bob": ["Order 3"], "root": ["Order 1", "Order 2", "Order 3"]}.items():
+        _, report = firm.report("--label", "test=auth", *SCORED, *ROOMY, "--token", token)
+        assert sorted(case["title"] for case in report["compared"]) == titles
+
+
+@pytest.mark.slow
+async def test_a_run_that_needs_a_secret_is_not_judged_however_many_others_pass(firm):
+    async with firm.server.client(token="alice") as client:
+        await client.put_secret("github", "a-long-value")
+    await record(firm, "keyed", ["secret", *["plain"] * 8])
+    code, report = firm.report("--agent", "keyed", *ROOMY)
+    assert (code, len(report["compared"])) == (3, 8)
+    assert reasons(report) == {"it needs the secret github, and an eval has no secrets"}
+    _, report = firm.report("--agent", "keyed", "--search", "plain", "--scorer", "asking", *ROOMY)
+    assert reasons(report) == {"the scorer failed: it asked a question, and an eval has nobody to answer"}
+
+
+@pytest.mark.slow
+async def test_a_workers_agent_is_rehearsed_if_the_folder_has_it_and_else_is_not_judged(firm):
+    await record(firm, "lead", ["remote"], labels={"test": "worker"})
+    await record(firm, "remote", [""], labels={"test": "worker"})
+    code, report = firm.report("--label", "test=worker", *ROOMY)
+    assert (code, report["compared"]) == (3, [])
+    assert reasons(report) == {"a worker ran the agent remote, and the folder does not have it"}
+    _, report = firm.report("--agent", "remote", "--agents", "elsewhere", *ROOMY)
+    assert [case["new"]["answer"] for case in report["compared"]] == ["1"]
+
+
+@pytest.mark.slow
+async def test_of_a_run_that_continued_and_was_pruned_only_the_last_start_is_compared_and_scored(firm):
+    def naming(request):
+        return as_told(request) if request.turn == 1 else f"Order {order_of(request)} is refunded."
+
+    await record(firm, "looping", ["Order 1"], script=naming)
+    with open_log(firm.server.db) as log:
+        assert Pruner(log, now := time.time_ns() // 1000, dry_run=False).segments(now)
+    [case] = firm.report("--agent", "looping", *SCORED, *ROOMY)[1]["compared"]
+    assert case["old"] == case["new"]
+    assert (case["old"]["score"], len(case["old"]["tool_calls"])) == (1, 1)
+
+
+@pytest.mark.slow
+async def test_in_the_sandbox_a_command_and_its_changes_come_from_the_record(firm):
+    def fixing(request, path="./a.txt"):
+        calls = {1: call("Bash", command="date +%N >> a.txt"), 2: call("Read", file_path=path)}
+        return calls.get(request.turn) or str(request.said("tool")[-1])
+
+    await record(firm, "fixer", ["Go"], script=fixing)
+    (firm.folder / "project/a.txt").write_text("today's")
+    firm.provider.script = lambda request: fixing(request, "a.txt")  # This read has no record.
+    [case] = firm.report("--agent", "fixer", *ROOMY)[1]["compared"]
+    assert case["new"]["answer"] == case["old"]["answer"] and re.search(r"before\d{9}", case["new"]["answer"])
+
+
+@pytest.mark.slow
+async def test_a_provider_that_refuses_the_key_gives_no_verdict_and_the_eval_goes_on_later(firm):
+    await record(firm, "support", [f"Order {n}" for n in range(7)], labels={"test": "outage"})
+    firm.provider.script = lambda request: Reply("Wrong key.", status=401)
+    code, report = firm.report("--label", "test=outage", *ROOMY)
+    assert (code, report["compared"], "Wrong key" in reasons(report).pop()) == (3, [], True)
+    firm.provider.script = as_told
+    assert firm.report("--label", "test=outage", *ROOMY)[0] == 0

@@ -52,6 +52,23 @@ def test_a_run_is_started_by_key_steered_and_read(web):
     assert web.get(f"/v1/runs/{run_id}?as_of_sequence=3").json()["run"]["status"] == "RUN_STATUS_PAUSED"
 
 
+def test_runs_are_searched_by_their_words_which_stay_text(web):
+    prompts = ["Café order Q-77 & 100%+tax", "order R-77 OR zebra"]
+    first, second = (start(web, agent="echo", prompt=prompt)["runId"] for prompt in prompts)
+    for text, expected in {
+        "CAFE q-77": [first],
+        "& 100%+tax": [first],
+        "order 77": [second, first],
+        'café OR "zebra*': [],
+        "'; DROP TABLE events --": [],
+    }.items():
+        found = web.get("/v1/runs", params={"filter.text": text}).raise_for_status().json()
+        assert [run["runId"] for run in found.get("runs", [])] == expected, text
+    for text in ("*", "word " * 100):
+        refused = web.get("/v1/runs", params={"filter.text": text})
+        assert (refused.status_code, refused.json()["error"]["field"]) == (400, "filter.text")
+
+
 def test_both_watches_resume_from_the_last_event_id(web):
     web.get(f"/v1/runs/{start(web, agent='nest', prompt='0')['runId']}/events")  # It ends before.
     position = web.get("/v1/runs").json()["position"]

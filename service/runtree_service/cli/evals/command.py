@@ -73,9 +73,10 @@ async def evaluate(
         fail("--not-retried, and any --status but failed and timed_out, would make the comparison unfair")
     async with await connect(server, token, tls) as client:
         me = await client.caller()
+        sees_all = {"admin", "read-tenant"} <= set(me.scopes)
         options = sorted((name, value) for name, value in context.params.items() if name not in MAY_CHANGE)
         with private_folder(settings, (me.tenant, me.user, options)) as folder:
-            which = {"statuses": [Status.COMPLETED, *FAILURES], **which, "mine": "admin" not in me.scopes}
+            which = {"statuses": [Status.COMPLETED, *FAILURES], **which, "mine": not sees_all}
             run_ids = await _plan(client, folder / "runs.json", which, limit)
             print(f"{folder} has copies of the runs, until all are judged", file=sys.stderr)
             async with open_stage(settings, folder, client) as stage:
@@ -86,7 +87,9 @@ async def evaluate(
                 trials, done = Trials(stage, me.tenant, budget, model, scorer), itertools.count(1)
                 cases = await trials.run(run_ids, at_once, lambda case: _tell(case, next(done), len(run_ids)))
             report = Report(cases)
-            if not report.not_judged:
+            if report.not_judged:
+                print("the same command tries the rest again, and you may raise its budget", file=sys.stderr)
+            else:
                 shutil.rmtree(folder)
     spent = {"tokens": trials.purse.spent["max_tokens"], "cost_micros": trials.purse.spent["max_cost_micros"]}
     if as_json:
@@ -109,7 +112,8 @@ async def _plan(client: Client, file: Path, which: Which, limit: int) -> list[st
             if len(run_ids) == limit:
                 break
     if not run_ids:
-        fail("no run that has ended matches" + ". Other users' runs need the scope admin" * which["mine"])
+        others = ". Other users' runs need the scopes admin and read-tenant" * which["mine"]
+        fail(f"no run that has ended matches{others}")
     file.with_suffix(".new").write_text(json.dumps(run_ids))
     file.with_suffix(".new").rename(file)
     return run_ids

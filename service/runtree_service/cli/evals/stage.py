@@ -8,6 +8,9 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from cryptography.fernet import Fernet
+from pydantic import SecretStr
+
 from runtree import Client, NotFound
 from runtree.errors import SetupError, refusal
 from runtree.runs import tree_of
@@ -105,6 +108,8 @@ async def open_stage(settings: Settings, folder: Path, server: Client) -> AsyncI
         "blobs": "",
         "retention_days": None,
         "tenants": tenants,
+        # So that a run which needs a secret finds none, whether or not the command has a key.
+        "secrets_key": SecretStr(Fernet.generate_key().decode()),
     }
     own |= {"webhook": WebhookTable(), "tokens": [], "jwt_keys_url": None, "jwt_keys_file": None}
     settings, stage = settings.model_copy(update=own), Stage(server)

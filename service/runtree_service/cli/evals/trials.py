@@ -7,12 +7,14 @@ from contextlib import aclosing
 from dataclasses import asdict
 
 from runtree import Budget, Client, RunHandle, RuntreeError, Unavailable
+from runtree.v1.event_pb2 import RUNNER_EXTERNAL
 from runtree.v1.run_pb2 import Run, RunSpec
 from runtree.values import from_payload
-from runtree_service.cli.evals.outcomes import Ended, follow
+from runtree_service.cli.evals.outcomes import Ended, follow, tokens
 from runtree_service.cli.evals.report import Case
 from runtree_service.cli.evals.stage import Stage
 from runtree_service.domain.commands.access import SCOPES
+from runtree_service.domain.lifecycle.continuing import with_input
 
 SCORED = "runtree-eval-scores"  # A label of the scorer's runs.
 SCORER_SECONDS = 600
@@ -49,10 +51,7 @@ class Purse:
             self._held.subtract(share)
 
     def count(self, ended: Ended) -> Ended:
-        spent = ended.spent
-        self.spent.update(
-            max_tokens=spent.input_tokens + spent.output_tokens, max_cost_micros=spent.cost_micros
-        )
+        self.spent.update(max_tokens=tokens(ended.spent), max_cost_micros=ended.spent.cost_micros)
         return ended
 
 
@@ -88,21 +87,22 @@ class Trials:
         """What was cut off has been paid for, but is done again: its time limit has run on meanwhile."""
         rehearsals = [run async for run in self._admin.list_runs(roots_only=True, rehearsals=True)]
         scorers = [run async for run in self._admin.list_runs(roots_only=True) if SCORED in run.labels]
-        for run in reversed([*rehearsals, *scorers]):
-            handle = self._as_user(run).handle(run.run_id)
-            await handle.cancel(include_detached=True)
+        handles = [(run, self._as_user(run).handle(run.run_id)) for run in reversed([*rehearsals, *scorers])]
+        await asyncio.gather(*(handle.cancel(include_detached=True) for _, handle in handles))
+        for run, handle in handles:
             ended = self.purse.count(await follow(handle))
             if not run.rehearsal:
                 self._scored[run.labels[SCORED]] = ended
-            elif ended.diverged or not (ended.was_stopped or ended.unfair):
+            elif not ended.unfair and (ended.diverged or not (ended.was_stopped or ended.was_cut_off)):
                 self._rehearsed[run.forked_from] = ended
 
     async def _judge(self, case: Case, parts: int) -> None:
         try:
             await self._stage.copy(case.run_id)
             original = self._admin.handle(case.run_id)
-            old, run = await follow(original), (await original.get()).run
+            old, run = await follow(original, is_copy=True), (await original.get()).run
             case.title, case.old = run.title, old.outcome
+            await self._require_agents(old)
             new = await self._rehearse(original, run.budget, parts)
             case.new, case.diverged = new.outcome, new.diverged
             for ended in (old, new) if self._scorer and not new.diverged else ():
@@ -111,6 +111,15 @@ class Trials:
             raise
         except (NotJudged, RuntreeError) as error:
             case.not_judged = str(error)
+
+    async def _require_agents(self, old: Ended) -> None:
+        """Without one, its parent might do something else, and that would be taken for the change."""
+        known = {each.name for each in await self._admin.list_agents()} if old.from_outside else set()
+        for agent, runner in old.from_outside.items():
+            if runner == RUNNER_EXTERNAL:
+                raise NotJudged("a run of its tree was driven from outside, and cannot be rehearsed")
+            if agent not in known:
+                raise NotJudged(f"a worker ran the agent {agent}, and the folder does not have it")
 
     async def _rehearse(self, original: RunHandle, own: Budget, parts: int) -> Ended:
         ended = self._rehearsed.get(original.run_id)
@@ -151,8 +160,10 @@ class Trials:
         if ended.ran_out_of_share(Budget()):
             raise NotJudged(OUT_OF_BUDGET)
         said = ended.outcome
-        why = said.error or (
-            f"it gave no number: {said.answer[:80]!r}" if said.status == "completed" else said.status
+        why = (
+            ended.unfair
+            or said.error
+            or (f"it gave no number: {said.answer[:80]!r}" if said.status == "completed" else said.status)
         )
         raise NotJudged(f"the scorer failed: {why}")
 
@@ -161,8 +172,13 @@ class Trials:
 
 
 async def _spec(run: RunHandle) -> RunSpec:
+    """With the input of its last start."""
     async with aclosing(run.events(include_values=True)) as events:
-        return (await anext(events)).spawned.spec
+        spec = (await anext(events)).spawned.spec
+        async for event in events:
+            if event.HasField("continued"):
+                spec = with_input(spec, event.continued.input)
+    return spec
 
 
 def _number(scorer: Ended) -> float | None:

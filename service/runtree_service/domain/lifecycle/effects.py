@@ -13,6 +13,7 @@ from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
 
 DIVERGED = "DIVERGED"
+LACKS_SECRET = "it would have asked for the secret "
 SHOWN_CHARS = 1000
 # The fields and tools of a request with which its provider calls other servers, or changes what it keeps.
 AT_PROVIDER = ("mcp", "mcp_servers", "mcp_toolset", "conversation", "container", "thread")
@@ -52,7 +53,7 @@ def heed(tree: Tree, run: Run, error: Error) -> bool:
 def need_secret(tree: Tree, run: Run, news: SecretNews, rules: Rules) -> bool:
     """As `secrets.need`, but a rehearsal ends where it would ask."""
     if run.terms.rehearsal and not news.is_there:
-        diverge(tree, run, f"it would have asked for the secret {news.name}")
+        diverge(tree, run, LACKS_SECRET + news.name)
     return secrets.need(tree, run, news, rules)
 
 
