@@ -1,5 +1,6 @@
 /** The ways in which people use the AI SDK, beyond those of the suite. */
 
+import { readFileSync } from "node:fs";
 import { createOpenAI, openai } from "@ai-sdk/openai";
 import {
   APICallError,
@@ -44,6 +45,13 @@ export const agents = [
   shape("two", async (ctx, { model, prompt }) => {
     for (const instructions of ["Sort it.", "Answer it."])
       await generateText(durable(ctx, { model, instructions, prompt: `${instructions} ${prompt}` }));
+  }),
+  shape("panel", async (ctx, { model }) => {
+    // The file stands for a deploy: it says which judges there are today.
+    const said = [];
+    for (const instructions of readFileSync(String(ctx.params.judges), "utf8").split(" "))
+      said.push((await generateText(durable(ctx, { model, instructions, prompt: "Judge." }))).text);
+    throw new Error(said.join());
   }),
   shape("structured", async (ctx, { model, prompt }) => {
     const output = Output.object({ schema: z.object({ cents: z.number() }) });

@@ -5,11 +5,12 @@ import importlib
 import itertools
 import json
 import shutil
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from runtree import Budget, testing
 from runtree.runs import ENDED
+from runtree_service.simulation.director import Parked
 from tests.adapters.shop import Shop
 from tests.support import typescript
 from tests.support.hosts import Worker
@@ -50,6 +51,16 @@ def gist(request):
     """What tells a request from the others of its run, whatever ids its tool calls have."""
     said = [(each.role, each.texts, [call[1:] for call in each.calls]) for each in transcript(request)]
     return json.dumps([said, request.body.get("tools")])
+
+
+async def retry_until_parked(sim, run):
+    """Gives the reason. The simulation fails at a parked run, and here goes on for the next test."""
+    with suppress(Parked):
+        await run.fork()
+    parked = await eventually(lambda: sim._door.failure)
+    sim._door.failure = None
+    await sim.handle((await run.get()).run.retried_by).cancel()
+    return str(parked)
 
 
 class Stage:

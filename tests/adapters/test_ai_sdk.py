@@ -8,7 +8,7 @@ import pytest
 import pytest_asyncio
 
 from runtree import Status
-from tests.adapters.stage import HERE, ROOMY, obediently, open_stage
+from tests.adapters.stage import HERE, ROOMY, obediently, open_stage, retry_until_parked
 from tests.adapters.test_suite import PROTOCOLS, model_calls, prompts, results, steps
 from tests.support import typescript
 from tests.support.hosts import Worker
@@ -85,6 +85,32 @@ async def test_parallel_calls_get_their_own_replies_on_replay(stage):
     stage.shop.gate.set()
     assert (await replayed(stage, run)).final_text == "One HELD;Two B;Three C"
     assert len(stage.provider.requests) == 6
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "said"),
+    [
+        ("a b", "a b", "a,b"),
+        ("a b", "x b", "a,b"),
+        ("a b", "a x", "a,x"),
+        ("a a", "x x", "a,x"),
+        ("a b", "b a", None),
+        ("a b", "b", None),
+        ("a", "b a", None),
+        ("a b", "y x", None),
+    ],
+)
+async def test_a_retry_parks_where_calls_with_one_prompt_may_have_changed_places(
+    stage, tmp_path, before, now, said
+):
+    stage.provider.answer = lambda request: request.body["messages"][0]["content"]
+    (judges := tmp_path / "judges").write_text(before)
+    await stage.result(run := await stage.sim.start("panel", params=stage.params() | {"judges": str(judges)}))
+    judges.write_text(now)
+    if said:
+        assert said in (await stage.result(await run.fork())).error.message
+    else:
+        assert "give each its own `name`" in await retry_until_parked(stage.sim, run)
 
 
 async def test_structured_output_is_parsed(stage):

@@ -21,6 +21,7 @@ from runtree import Budget, Status, adapters, agent, step
 from runtree.openai_agents import Runner
 from runtree.testing import crash_everywhere, simulate
 from runtree.values import from_payload
+from tests.adapters.stage import retry_until_parked
 from tests.support.provider import Reply
 from tests.support.strict import StrictProvider, transcript
 from tests.support.waiting import eventually
@@ -302,6 +303,46 @@ async def test_a_session_gets_each_item_once(desk, tmp_path, on_disk):
         return said, len(await session.get_items())
 
     assert (await desk.replayed(code), len(desk.provider.requests)) == ((["a", "a b"], 4), 2)
+
+
+async def ended(desk, run):
+    async def has_ended():
+        for question in [each async for each in desk.sim.list_questions(run.run_id)]:
+            await desk.sim.answer(question.question_id, "go")
+        return (await run.get()).run.HasField("end_time")
+
+    await eventually(has_ended)
+    return await run.result()
+
+
+@both_ways
+async def test_a_rehearsal_reads_a_session_as_it_was_and_writes_only_to_a_copy(desk, tmp_path, stream):
+    session, later = agents.SQLiteSession("s", tmp_path / "s.db"), ["b"]
+    await session.add_items([{"role": "user", "content": "before"}, {"role": "assistant", "content": "Yes."}])
+
+    async def code():
+        await Runner.run(desk.agent("triage"), "First, with no session.")
+        return [
+            (await run(stream, desk.agent("echo"), p, session=session)).final_output for p in ["a", *later]
+        ]
+
+    await ended(desk, original := await desk.start(code))
+    kept, later = await session.get_items(), ["c", "d"]
+    result = await ended(desk, await original.fork(rehearsal=True))
+    assert (result.error, desk.values[-1]) == (None, ["before a", "before a c", "before a c d"])
+    assert await session.get_items() == kept
+
+
+async def test_agents_that_differ_only_in_their_instructions_do_not_swap_replies_in_a_retry(desk):
+    judges = [desk.agent("judge", instructions=json.dumps({"judge": name})) for name in "ab"]
+
+    async def code():
+        said = [(await Runner.run(judge, "Go")).final_output for judge in judges]
+        raise ValueError(said)
+
+    await ended(desk, original := await desk.start(code))
+    judges.reverse()
+    assert "come in another order" in await retry_until_parked(desk.sim, original)
 
 
 @pytest.mark.slow

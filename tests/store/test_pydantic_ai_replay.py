@@ -3,11 +3,14 @@
 import asyncio
 import gc
 import itertools
+import shutil
+import sys
 import time
 import uuid
 import warnings
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import pytest
@@ -35,7 +38,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.toolsets import DynamicToolset
 
 import runtree
-from runtree import Status
+from runtree import Status, adapters
 from runtree.pydantic_ai import Durable
 from runtree.replay import impasses
 from runtree.testing import serve
@@ -216,6 +219,56 @@ async def test_judges_of_one_prompt_may_be_edited_but_park_if_they_change_places
     before, after = await stage.replayed(code)
     assert before == ["harsh", "kind"]
     assert "come in another order" in after if then[0] == "kind" else after == before
+
+
+async def test_judges_that_follow_each_other_park_too_if_they_change_places(stage):
+    async def code(ctx):
+        judges = ("kind", "harsh") if stage.deploy else ("harsh", "kind")
+        return [await by_run(stage.agent(instructions=each), "Go.") for each in judges]
+
+    assert "come in another order" in (await stage.replayed(code))[-1]
+
+
+async def test_a_rehearsal_gets_each_recorded_read_and_then_the_last_whatever_the_model_has_said(stage):
+    counter, rounds = itertools.count(), 2
+
+    async def code(ctx):
+        read = []
+        for _ in range(rounds):
+            read.append(await adapters.step("list", lambda: next(counter), reads="the tools"))
+            await by_run(stage.agent(), "Go.")
+        return read
+
+    async with stage.serving(code) as client:
+        original, rounds = await client.run("subject"), 3
+        result = await (await client.handle(original.run_id).fork(rehearsal=True)).result()
+    assert (result.error, result.structured, next(counter)) == (None, [0, 1, 1], 2)
+
+
+@pytest.mark.slow
+async def test_a_rehearsal_takes_an_mcp_servers_tools_from_the_record_and_does_not_start_it(stage, tmp_path):
+    transports = pytest.importorskip("fastmcp.client.transports")
+    from pydantic_ai.mcp import MCPToolset
+
+    server = shutil.copy(Path(__file__).parents[1] / "support/mcp_server.py", tmp_path)
+    stage.provider.script = lambda request: (
+        Reply(calls=[("pid", {})]) if request.turn == 1 and request.body.get("tools") else "Done."
+    )
+
+    async def code(ctx):
+        notes = MCPToolset(
+            transports.StdioTransport(sys.executable, [server], keep_alive=False),
+            id="notes",
+            include_instructions=True,
+            init_timeout=60,
+        )
+        return [await by_run(stage.agent(toolsets=toolsets), "Go.") for toolsets in ([], [notes])]
+
+    async with stage.serving(code) as client:
+        original = await client.run("subject")
+        Path(server).unlink()
+        result = await (await client.handle(original.run_id).fork(rehearsal=True)).result()
+    assert (original.error, result.error, result.structured) == (None, None, ["Done."] * 2)
 
 
 async def test_edits_to_instructions_tools_settings_and_deps_park_nothing(stage):

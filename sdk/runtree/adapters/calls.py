@@ -1,5 +1,6 @@
 """A framework's work as steps. Each is known by its section, its name, `known_by`, and its order."""
 
+import hashlib
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -39,10 +40,19 @@ class Identity(TypedDict, total=False):
 
 
 async def step(
-    name: str, body: Callable[[], Any], *, read_only: bool = False, **identity: Unpack[Identity]
+    name: str,
+    body: Callable[[], Any],
+    *,
+    read_only: bool = False,
+    reads: str = "",
+    **identity: Unpack[Identity],
 ) -> Any:
-    """For work that is neither a model's nor a tool's. It gives what `body` does, as JSON decodes that."""
-    return await _record(name, body, Policy(read_only=read_only), None, identity)
+    """For work that is neither a model's nor a tool's. It gives what `body` does, as JSON decodes that.
+
+    `reads` names a thing that it only reads. A rehearsal gets what was read of that, whatever came before.
+    """
+    about = StepFinished(reads=hashlib.sha256(_storable(reads).encode()).hexdigest()[:20]) if reads else None
+    return await _record(name, body, Policy(read_only=read_only), about, identity)
 
 
 async def passage(

@@ -14,19 +14,14 @@ from runtree.tasks.scope import current_step
 
 @dataclass(eq=False)
 class Section:
-    """`has_twin` says that one with the same label, input and unseen objects has been open beside it."""
+    """A part of a framework's work, whose calls are counted apart."""
 
     looks: bytes  # A hash of its unseen objects.
-    has_twin: bool = False
     is_open: bool = True
     thread_tasks: set[asyncio.Task[Any]] = field(default_factory=set)
 
 
 open_sections: ContextVar[tuple[Section, ...]] = ContextVar("open_sections", default=())
-
-
-class _UnderWay(dict[object, list[Section]]):
-    """A run's open sections, by all that is known of them."""
 
 
 def current() -> Context | None:
@@ -52,11 +47,7 @@ def section(label: str, known_by: Mapping[str, object], unseen: Sequence[object]
     """
     journal = running.get().journal
     known = journal.digester.of_values(known_by.items(), unseen)
-    own, under_way = Section(known.looks), journal.kept(_UnderWay)
-    twins = under_way.setdefault(alike := (label, known.digest, known.looks), [])
-    if twins:
-        twins[0].has_twin = own.has_twin = True
-    twins.append(own)
+    own = Section(known.looks)
     token = open_sections.set((*open_sections.get(), own))
     try:
         with journal.keys.section(label, known):
@@ -65,7 +56,4 @@ def section(label: str, known_by: Mapping[str, object], unseen: Sequence[object]
         own.is_open = False
         for task in tuple(own.thread_tasks):
             task.get_loop().call_soon_threadsafe(task.cancel)
-        twins.remove(own)
-        if not twins:
-            under_way.pop(alike, None)
         open_sections.reset(token)

@@ -40,6 +40,7 @@ class Models(agents.ModelProvider):
 
     def __init__(self, agent: agents.Agent[Any], config: agents.RunConfig, streams: bool) -> None:
         self.agent, self._streams = agent, streams
+        self.context_looks = b""
         self._override: str | agents.Model | None = config.model
         self._provider: agents.ModelProvider = config.model_provider
         if isinstance(outer := config.model_provider, Models):  # An agent that is a tool gets its caller's.
@@ -95,7 +96,9 @@ class Models(agents.ModelProvider):
         request["handoffs"][:] = map(tools.recorded_handoff, request["handoffs"])
         known = {"agent": self.agent.name, "streamed": send is _send_streamed}
         ask = partial(send, model, request)
-        return await adapters.model_call("model", ask, streams=self._streams, known_by=known)
+        # Only these show that two agents with one name and one input have changed places.
+        looks = (self.context_looks, str(getattr(model, "model", "")), request["system_instructions"])
+        return await adapters.model_call("model", ask, streams=self._streams, known_by=known, unseen=[looks])
 
 
 def _request(args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:

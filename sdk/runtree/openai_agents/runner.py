@@ -12,11 +12,10 @@ import agents
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 
 from runtree import adapters
-from runtree.openai_agents import refusals
+from runtree.openai_agents import refusals, sessions
 from runtree.openai_agents.conversation import Turn
 from runtree.openai_agents.hooks import Hooks
 from runtree.openai_agents.models import ANY_MODEL, Models
-from runtree.openai_agents.sessions import RecordedSession
 
 # How many of the framework's runs are open here. None outside our Runner.
 _depth: ContextVar[int | None] = ContextVar("depth_of_agents", default=None)
@@ -103,7 +102,7 @@ class _Run:
         self._agent, self._given, self._depth = agent, given, _depth.get() or 0
         config, session = options.get("run_config") or {}, options.get("session")
         config = agents.RunConfig(**config) if isinstance(config, dict) else config
-        models = Models(agent, config, streams=not self._depth)
+        self._models = models = Models(agent, config, streams=not self._depth)
         is_at_provider = options.get("previous_response_id") or options.get("auto_previous_response_id")
         self.turn = Turn(agent, given, models, not (self._depth or session is not None or is_at_provider))
         is_untraced = config.tracing_disabled or adapters.is_replaying()
@@ -114,7 +113,7 @@ class _Run:
             "hooks": Hooks(options.get("hooks"), models, self.turn),
         }
         if session is not None or self.turn.is_wanted:
-            self.options["session"] = self.turn if session is None else RecordedSession(session)
+            self.options["session"] = self.turn if session is None else sessions.recorded(session)
 
     @contextmanager
     def section(self) -> Iterator[None]:
@@ -122,7 +121,9 @@ class _Run:
         context = context.context if isinstance(context, agents.RunContextWrapper) else context
         token = _depth.set(self._depth + 1)
         try:
-            with adapters.section(f"a run of {self._agent.name}", {"input": self._given}, unseen=[context]):
+            label = f"a run of {self._agent.name}"
+            with adapters.section(label, {"input": self._given}, unseen=[context]) as section:
+                self._models.context_looks = section.looks
                 yield
         finally:
             _depth.reset(token)

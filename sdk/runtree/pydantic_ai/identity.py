@@ -100,8 +100,8 @@ def of_unit(operation: units.DurableOperationId, given: tuple[Any, ...]) -> adap
         # Those of a capability's operation. A workspace's has the id of its run in place of a context.
         values["arguments"] = content.gist(given if ctx else given[:-1])
     run, unseen = ctx and _open.get().get(ctx.run_id), []
-    if run and run.section.has_twin and isinstance(operation, units.ModelRequestId):
-        # As with a panel of judges, only these could show that twins have changed places.
+    if run and isinstance(operation, units.ModelRequestId):
+        # As with a panel of judges, only these could show that runs with one input have changed places.
         unseen = [(run.section.looks, operation.model_name, _fixed_instructions(given[1], given[3]))]
     return {"known_by": values, "unseen": unseen}
 

@@ -43,6 +43,8 @@ class Steps(units.JournalCallableOperationBackend[Function]):
             )
         if isinstance(operation_id, units.ModelCompactMessagesId):
             body = partial(_compact, cache_key[1].model, body)
+        if _asks_an_mcp_server(operation_id):
+            return await adapters.step(name, body, read_only=True, reads=name, **known)
         if not isinstance(operation_id, units.ModelRequestId):
             return await adapters.step(name, body, **known)
         retries = (cache_key[2] or {}).get("max_retries", adapters.DEFAULT_RETRIES)
@@ -53,6 +55,13 @@ class Steps(units.JournalCallableOperationBackend[Function]):
                 # Its class went by the name of its category, and so came back as only that.
                 error.__class__ = type(type(error).__name__, (type(error), ModelHTTPError), {})
             raise
+
+
+def _asks_an_mcp_server(operation_id: units.DurableOperationId) -> bool:
+    """For its tools or its instructions."""
+    if isinstance(operation_id, units.ToolsetGetToolsId):
+        return operation_id.toolset_kind == "mcp"
+    return isinstance(operation_id, units.ToolsetGetInstructionsId)
 
 
 async def _compact(compacting: Any, body: Body) -> object:

@@ -1396,6 +1396,7 @@ class StepFinished(_message.Message):
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     TOOL_ARGUMENTS_FIELD_NUMBER: _builtins.int
     TOOL_ARGUMENTS_BLOB_FIELD_NUMBER: _builtins.int
+    READS_FIELD_NUMBER: _builtins.int
     ELAPSED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The step's name."""
@@ -1411,6 +1412,8 @@ class StepFinished(_message.Message):
     """The model's id for that call, if it has one."""
     tool_arguments: _builtins.str
     """That call's arguments, as JSON."""
+    reads: _builtins.str
+    """If the step is a framework's own read, a hash of what it reads. A rehearsal knows it by this alone."""
     @_builtins.property
     def value_blob(self) -> _payload_pb2.Blob:
         """In its place, if it is large."""
@@ -1440,11 +1443,12 @@ class StepFinished(_message.Message):
         tool_call_id: _builtins.str = ...,
         tool_arguments: _builtins.str = ...,
         tool_arguments_blob: _payload_pb2.Blob | None = ...,
+        reads: _builtins.str = ...,
         elapsed: _duration_pb2.Duration | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["elapsed", b"elapsed", "error", b"error", "tool_arguments_blob", b"tool_arguments_blob", "value_blob", b"value_blob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["elapsed", b"elapsed", "error", b"error", "exception", b"exception", "model_call", b"model_call", "name", b"name", "tool", b"tool", "tool_arguments", b"tool_arguments", "tool_arguments_blob", b"tool_arguments_blob", "tool_call_id", b"tool_call_id", "value", b"value", "value_blob", b"value_blob"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["elapsed", b"elapsed", "error", b"error", "exception", b"exception", "model_call", b"model_call", "name", b"name", "reads", b"reads", "tool", b"tool", "tool_arguments", b"tool_arguments", "tool_arguments_blob", b"tool_arguments_blob", "tool_call_id", b"tool_call_id", "value", b"value", "value_blob", b"value_blob"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

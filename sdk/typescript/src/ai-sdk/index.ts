@@ -67,6 +67,7 @@ export function durable<
 /** One call of `generateText` or `streamText`. */
 class AgentRun {
   readonly #name: string;
+  readonly #input: string;
   readonly #section: string;
   readonly #remembers: boolean;
   readonly #model: Instance;
@@ -85,6 +86,8 @@ class AgentRun {
   ) {
     this.#name = own.name ?? "agent";
     this.#model = instanceOf(options.model);
+    const { prompt, messages } = options;
+    this.#input = typeof prompt === "string" ? prompt : gist(prompt ?? messages ?? []);
     this.#section = calls.inStep ? "" : this.#identify();
     this.#remembers = own.remember !== false && !calls.inStep && !delegation.getStore();
     const stop = ctx.signal.aborted ? undefined : ctx.signal; // Code that cleans up may still call a model.
@@ -110,13 +113,12 @@ class AgentRun {
 
   /** Runs with the same input are known by their order. Later ones also by their agent, so that a swap shows. */
   #identify(): string {
-    const { prompt, messages, instructions, system } = this.options;
-    const input = typeof prompt === "string" ? prompt : gist(prompt ?? messages ?? []);
-    const known = toJson([delegation.getStore(), this.#name, input]);
+    const { instructions, system } = this.options;
+    const known = toJson([delegation.getStore(), this.#name, this.#input]);
     runs.set(this.journal, runs.get(this.journal) ?? new Keys());
     const occurrence = runs.get(this.journal)!.count("", sha256(known));
     const agent = occurrence > 1 ? [this.#model.modelId, instructions ?? system] : [];
-    return toJson([delegation.getStore(), occurrence, ...agent]) + input;
+    return toJson([delegation.getStore(), occurrence, ...agent]);
   }
 
   readonly #prepare: PrepareStepFunction<ToolSet, Data> = async (step) => {
@@ -129,15 +131,16 @@ class AgentRun {
     const ordered = isFirst && this.#memory?.earlier.length ? instructionsFirst(all) : all;
     const prepared = await this.options.prepareStep?.({ ...step, messages: ordered });
     const messages = prepared?.messages ?? ordered;
-    const reply = [this.#name, this.#section, step.stepNumber];
+    const reply = [this.#name, this.#input, step.stepNumber];
     const chosen = prepared?.model && prepared.model !== step.model ? instanceOf(prepared.model) : this.#model;
     const model = recorded(this.calls, chosen, {
       name: this.#name,
       dependsOn: [...reply, gist(messages)],
+      section: this.#section,
       retries: this.options.maxRetries ?? DEFAULT_RETRIES,
       write: (text) => void (text && !this.calls.inStep && this.ctx.emit(Buffer.from(text).toString())),
       replied: (parts) => {
-        this.#tools.follow(reply, parts);
+        this.#tools.follow([...reply, this.#section], parts);
         this.#save(callsIn(parts));
       },
       failed: (error) => {

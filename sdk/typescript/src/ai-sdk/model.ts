@@ -3,7 +3,7 @@
 import { type APICallError, wrapLanguageModel } from "ai";
 import { type Calls, Unfinished } from "../worker/adapters/calls.js";
 import { fields } from "../worker/metered/rules.js";
-import { withUrls } from "./messages.js";
+import { toJson, withUrls } from "./messages.js";
 import {
   apiError,
   generate,
@@ -20,6 +20,8 @@ export type Said = Generated["content"][number] | StreamPart;
 export interface Recording {
   name: string;
   dependsOn: unknown[];
+  /** Which run of an agent it is in, of those with the same `dependsOn`. */
+  section?: string;
   retries: number;
   /** Takes the text as it comes. */
   write(text: string): void;
@@ -29,7 +31,7 @@ export interface Recording {
 }
 
 export function recorded(calls: Calls, model: Instance, recording: Recording): Model {
-  const { name, dependsOn, retries } = recording;
+  const { name, dependsOn, section, retries } = recording;
   // With no retries, a reply that a budget cut is still asked for again, once a person has raised it.
   const attempts = 1 + Math.max(retries, 1);
   const retryIf = (error: unknown) =>
@@ -41,8 +43,10 @@ export function recorded(calls: Calls, model: Instance, recording: Recording): M
   ) {
     const attempt = (abortSignal: AbortSignal) =>
       send(model, { ...params, abortSignal }, (text) => recording.write(text));
+    const agent = section ? { section, looks: looksOf(model, params) } : undefined;
+    const options = { dependsOn, attempts, retryIf, signal: params.abortSignal };
     try {
-      return await calls.model(name, attempt, { dependsOn, attempts, retryIf, signal: params.abortSignal });
+      return await calls.model(name, attempt, options, agent);
     } catch (thrown) {
       // The AI SDK knows its errors by a symbol, which no record has.
       const error = fields(thrown).name === "AI_APICallError" ? apiError(thrown as APICallError) : thrown;
@@ -71,6 +75,12 @@ export function recorded(calls: Calls, model: Instance, recording: Recording): M
       },
     },
   });
+}
+
+/** What may change under a live run, and yet tells two agents apart. */
+function looksOf({ modelId }: Instance, { prompt, tools = [], responseFormat }: Params): string {
+  const instructions = prompt.filter(({ role }) => role === "system");
+  return toJson([modelId, instructions, tools.map(({ name }) => name), responseFormat]);
 }
 
 function withDate<T extends { timestamp?: Date }>(metadata: T): T {

@@ -31,7 +31,7 @@ Named = dict[Hashable, list[PastCall]]
 
 @dataclass(slots=True)
 class ByContent:
-    """The originals' questions and calls of frameworks' tools, and how many of each the run has had."""
+    """The originals' questions and frameworks' tool calls and reads, and how many of each the run has had."""
 
     past: list[Named] | None = None
     had: Counter[Hashable] = field(default_factory=Counter)
@@ -48,6 +48,8 @@ def _step(tree: Tree, run: Run, asked: ev.StepsRequested.Step, twin: PastCall | 
     """Settles it from the record, lets it run, or ends the run."""
     if asked.about.tool:
         twin = _next_like(tree, run, _tool(asked.about))
+    elif asked.about.reads:
+        twin = _next_like(tree, run, asked.about.reads, or_last=True)
     elif twin and (asked.about.model_call or _is_in_doubt(run, asked, twin)):
         twin = None
     if twin and twin.answer and not _called_a_model(tree, run, twin):
@@ -137,14 +139,16 @@ def _lost_a_race(call: PastCall) -> bool:
     return any(event.call == call.number and event.HasField("call_cancelled") for event in before_stop)
 
 
-def _next_like(tree: Tree, run: Run, name: Hashable) -> PastCall | None:
-    """Each record is given once."""
+def _next_like(tree: Tree, run: Run, name: Hashable, or_last: bool = False) -> PastCall | None:
+    """Each record is given once. With `or_last`, the last one is then given again."""
     known, news = run[ByContent], run[Calls].news
     if known.past is None:
         known.past = [_by_content(past) for past in originals.of(tree, run.terms)]
     known.had.update(_name(call.opened, event) for call, event in news[known.news_seen :] if event.reused)
     known.news_seen, had = len(news), known.had[name]
-    return next((each[name][had] for each in known.past if len(each.get(name, ())) > had), None)
+    alike = [each[name] for each in known.past if name in each]
+    last = alike[0][-1] if alike and or_last else None
+    return next((calls[had] for calls in alike if len(calls) > had), last)
 
 
 def _by_content(past: PastRun) -> Named:
@@ -158,7 +162,7 @@ def _by_content(past: PastRun) -> Named:
 def _name(opened: ev.RunEvent, answer: ev.RunEvent) -> Hashable:
     if answer.HasField("question_closed"):
         return _question(opened.question_asked)
-    return _tool(answer.step_finished) if answer.step_finished.tool else None
+    return _tool(answer.step_finished) if answer.step_finished.tool else answer.step_finished.reads or None
 
 
 def _tool(about: ev.StepFinished) -> Hashable:

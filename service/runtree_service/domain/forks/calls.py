@@ -141,9 +141,8 @@ def _twins(tree: Tree, run: Run) -> dict[str, PastCall]:
 
 def _is_rehearsed_by_key(call: PastCall) -> bool:
     finished = (call.answer or call.opened).step_finished
-    return not (
-        call.called_a_model or finished.model_call or finished.tool or call.opened.question_asked.tool
-    )
+    is_known_by_content = finished.tool or finished.reads or call.opened.question_asked.tool
+    return not (call.called_a_model or finished.model_call or is_known_by_content)
 
 
 def _slept_as_long(tree: Tree, run: Run, action: Action) -> bool:

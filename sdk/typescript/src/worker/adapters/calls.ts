@@ -5,6 +5,7 @@ import type { Action } from "../../gen/runtree/v1/action_pb.js";
 import { Verdict } from "../../gen/runtree/v1/talk_pb.js";
 import { fromPayload, objectPayload } from "../../values.js";
 import { answer, refusalInWords, shortName, unlessRefused } from "../outcomes.js";
+import type { AgentPlace } from "../replay/arguments.js";
 import { action, QUESTION } from "../replay/call.js";
 import type { Journal } from "../replay/journal.js";
 import { Callers } from "../replay/unwinding.js";
@@ -39,9 +40,9 @@ export class Calls {
   }
 
   /** `send` makes the request under a `Meter`, and gives the whole reply as JSON data. */
-  async model<T>(name: string, send: Work<T>, options: StepOptions): Promise<T> {
+  async model<T>(name: string, send: Work<T>, options: StepOptions, agent?: AgentPlace): Promise<T> {
     try {
-      return await this.#step(name, send, options, { modelCall: true });
+      return await this.#step(name, send, options, { modelCall: true }, agent);
     } catch (error) {
       // So that the run fails with this reason, and not with STEP_ERROR.
       throw error instanceof RuntreeError ? refusal(error.reason, error.message) : error;
@@ -71,16 +72,16 @@ export class Calls {
     return { approved: false, message: `The call was not made: ${refusalInWords(said)}` };
   }
 
-  async #step<T>(name: string, work: Work<T>, options: StepOptions, about: About): Promise<T> {
+  async #step<T>(name: string, work: Work<T>, options: StepOptions, about: About, agent?: AgentPlace) {
     const { journal, attempt } = this.place;
     if (attempt)
       return this.within(() => work(AbortSignal.any([attempt.signal, options.signal ?? attempt.signal])));
     name = shortName(name, "name");
     const step = new StepCall(journal, name, ({ signal }) => work(signal), options, new Callers(), about);
-    return step.result(answer(await this.#call(`the step '${name}'`, step, options), "step")) as T;
+    return step.result(answer(await this.#call(`the step '${name}'`, step, options, agent), "step")) as T;
   }
 
-  async #call(label: string, what: Action | StepCall, options: StepOptions) {
-    return unlessRefused(await this.within(() => this.place.journal.call(label, what, options)));
+  async #call(label: string, what: Action | StepCall, options: StepOptions, agent?: AgentPlace) {
+    return unlessRefused(await this.within(() => this.place.journal.call(label, what, options, agent)));
   }
 }

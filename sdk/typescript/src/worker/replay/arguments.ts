@@ -20,6 +20,19 @@ export interface Arguments {
   looks: string;
   /** The call depends on more than the digest covers. */
   opaque: boolean;
+  /** It is a model request of a framework's agent. */
+  ofAgent?: boolean;
+}
+
+/** Which run of a framework's agent a request is in, and what tells that agent from others with its input. */
+export interface AgentPlace {
+  section: string;
+  looks: string;
+}
+
+/** The section is in the key and in no part, so that the looks show when two sections have changed places. */
+export function inAgent(args: Arguments, { section, looks }: AgentPlace): Arguments {
+  return { ...args, digest: args.digest + hash(section), looks: short(looks), ofAgent: true };
 }
 
 /** When an opaque step was issued, as short hashes. Code that came the same way has the same data. */

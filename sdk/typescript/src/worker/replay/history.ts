@@ -1,7 +1,7 @@
 /** The calls that a log holds. A record goes to the call with its key, once, and to no other. */
 
 import type { RecordedCall } from "../../gen/runtree/v1/worker_service_pb.js";
-import { short, unpack } from "./arguments.js";
+import { type Arguments, short, unpack } from "./arguments.js";
 import type { Call } from "./call.js";
 import { whole } from "./old-digests.js";
 
@@ -111,6 +111,8 @@ export class Originals extends History {
   readonly #turns: Map<RecordedCall | undefined, number>;
   readonly #byLooks = new Map<string, RecordedCall[]>();
   readonly #lastSuccess = new Map<string, number>(); // Of opaque steps, by their branch and looks.
+  // The looks of model requests' records that went to an agent with other looks, by their parts and label.
+  readonly #lent = new Map<string, string>();
 
   constructor(recorded: RecordedCall[]) {
     super(recorded);
@@ -169,7 +171,19 @@ export class Originals extends History {
   /** A fork acts on what it reuses, so it cannot wait to see who takes the call's own record. */
   protected override isSwapped({ args, label }: Call, record?: RecordedCall): boolean {
     const alike = (record && this.#byLooks.get(looksOf(args, label))) ?? [];
+    if (args.ofAgent && record) this.#lent.set(partsOf(args, label), unpack(record.callDigest).looks);
+    else if (args.ofAgent) return this.#mayOwnLentRecord(args, label);
     return alike.some((each) => this.unmatched.has(each.call));
+  }
+
+  /** For a request with no record: the agent looks like the one that was lent, or two agents have changed. */
+  #mayOwnLentRecord(args: Arguments, label: string): boolean {
+    const lent = this.#lent.get(partsOf(args, label));
+    const isRival = ({ callDigest, callLabel }: RecordedCall) => {
+      const digest = unpack(callDigest);
+      return digest.looks !== lent && partsOf(digest, callLabel) === partsOf(args, label);
+    };
+    return lent !== undefined && (lent === args.looks || [...this.unmatched.values()].some(isRival));
   }
 
   protected override oldName(digest: Uint8Array): string {
@@ -177,6 +191,10 @@ export class Originals extends History {
   }
 }
 
-function looksOf({ looks, parts }: { looks: string; parts: string[] }, label: string): string {
-  return `${looks} ${parts.join()} ${label}`;
+function looksOf(digest: { looks: string; parts: string[] }, label: string): string {
+  return `${digest.looks} ${partsOf(digest, label)}`;
+}
+
+function partsOf({ parts }: { parts: string[] }, label: string): string {
+  return `${parts.join()} ${label}`;
 }

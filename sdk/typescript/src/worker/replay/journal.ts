@@ -3,7 +3,7 @@
 import { refusal, type RuntreeError } from "../../errors.js";
 import type { Action, Outcome } from "../../gen/runtree/v1/action_pb.js";
 import { Deferred, MAX_TIMER_MS } from "../waits.js";
-import { Digester, NO_ARGUMENTS, short } from "./arguments.js";
+import { type AgentPlace, Digester, inAgent, NO_ARGUMENTS, short } from "./arguments.js";
 import { Branches, type Mark, type Place } from "./branches.js";
 import { action, Call, NOW, type Step } from "./call.js";
 import { storedKey } from "./matcher.js";
@@ -25,16 +25,14 @@ export class Journal extends DiscreetExchange {
     label: string,
     what: Action | Step,
     { dependsOn, signal }: { dependsOn?: readonly unknown[]; signal?: AbortSignal },
+    agent?: AgentPlace,
   ): Promise<Outcome> {
     const isStep = "limit" in what;
     this.flushText(0);
     this.secrets.refuseIn(label, label);
     if (!isStep) this.refuseSecretsIn(what, label);
-    const call = new Call(
-      label,
-      isStep ? this.#digester.ofStep(dependsOn) : this.#digester.ofAction(what),
-      what,
-    );
+    const args = isStep ? this.#digester.ofStep(dependsOn) : this.#digester.ofAction(what);
+    const call = new Call(label, agent ? inAgent(args, agent) : args, what);
     const { mark, ...place } = this.branches.call();
     call.old = isStep
       ? this.#oldDigests?.ofStep(label, dependsOn, mark.old)

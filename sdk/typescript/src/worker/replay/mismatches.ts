@@ -42,6 +42,10 @@ export function explain(history: History, calls: Call[]): Action {
 }
 
 export function swapped(call: Call): Action {
+  if (call.args.ofAgent) {
+    const why = "agents with one name and one prompt may have changed places: give each its own `name`";
+    return mismatch(`${at(call)} could get another's reply, as ${why}`);
+  }
   const advice = call.step ? ADVICE : "draw it before the branches begin, or await only `ctx` calls in them";
   return mismatch(`${at(call)} is made several times, and these may now come in another order: ${advice}`);
 }
