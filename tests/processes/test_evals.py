@@ -22,7 +22,7 @@ from tests.support.hosts import Worker
 from tests.support.models import call
 from tests.support.provider import Provider, Reply
 from tests.support.server import RUNTREE, Server, environment, runtree, token_entry
-from tests.support.waiting import eventually
+from tests.support.waiting import events_until, eventually
 
 EXAMPLE = Path(__file__).parents[2] / "examples/evals"
 SCORED = ("--scorer", "names_the_order")
@@ -222,6 +222,7 @@ async def looping(ctx, prompt):
     answer = (await ctx.spawn("support", prompt)).final_text
     if prompt != "Order 3":
         await ctx.continue_as_new(f"Order {int(prompt[-1]) + 1}")
+    await ctx.receive("end")
     return answer
 
 @agent
@@ -312,16 +313,24 @@ async def test_a_workers_agent_is_rehearsed_if_the_folder_has_it_and_else_is_not
 
 
 @pytest.mark.slow
-async def test_of_a_run_that_continued_and_was_pruned_only_the_last_start_is_compared_and_scored(firm):
+async def test_of_a_run_that_continued_pruned_or_not_only_the_last_start_is_compared_and_scored(firm):
     def naming(request):
         return as_told(request) if request.turn == 1 else f"Order {order_of(request)} is refunded."
 
-    await record(firm, "looping", ["Order 1"], script=naming)
-    with open_log(firm.server.db) as log:
-        assert Pruner(log, now := time.time_ns() // 1000, dry_run=False).segments(now)
-    [case] = firm.report("--agent", "looping", *SCORED, *ROOMY)[1]["compared"]
-    assert case["old"] == case["new"]
-    assert (case["old"]["score"], len(case["old"]["tool_calls"])) == (1, 1)
+    firm.provider.script = naming
+    async with firm.server.client(token="alice") as client:
+        for is_pruned in (True, False):
+            await events_until(run := await client.start("looping", "Order 1"), "receiving")
+            with open_log(firm.server.db) as log:
+                now = time.time_ns() // 1000
+                assert Pruner(log, now, dry_run=not is_pruned).segments(now)
+            await run.send(topic="end")
+            await run.result()
+    _, report = firm.report("--agent", "looping", *SCORED, *ROOMY)
+    assert (len(report["compared"]), reasons(report)) == (2, set())
+    for case in report["compared"]:
+        assert case["old"] == case["new"]
+        assert (case["old"]["score"], len(case["old"]["tool_calls"])) == (1, 1)
 
 
 @pytest.mark.slow
