@@ -49,7 +49,7 @@ export const agents = [
   shape("panel", async (ctx, { model }) => {
     // The file stands for a deploy: it says which judges there are today.
     const said = [];
-    for (const instructions of readFileSync(String(ctx.params.judges), "utf8").split(" "))
+    for (const instructions of readFileSync(ctx.params.judges as string, "utf8").split(" "))
       said.push((await generateText(durable(ctx, { model, instructions, prompt: "Judge." }))).text);
     throw new Error(said.join());
   }),
