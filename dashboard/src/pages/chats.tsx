@@ -46,7 +46,7 @@ export function ChatsPage() {
                 <b>{turn.conversation}</b>
                 <span class="dim">{when(ms(turn.spawnTime))}</span>
                 <span class="dim">{`${turn.user === caller?.user ? "" : `${turn.user} to `}${turn.agent}: ${turn.title}`}</span>
-                <Status of={statusOf(turn.status)} />
+                {turn.awaitingInput ? <b class="waits">needs input</b> : <Status of={statusOf(turn.status)} />}
               </a>
             ),
         )}

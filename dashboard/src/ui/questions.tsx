@@ -23,7 +23,7 @@ const KINDS: Record<number, [label: string, wish: string, yes: string, no: strin
   [QuestionKind.TOOL]: ["Tool approval", "wants to call", "Approve", "Refuse"],
   [QuestionKind.FAN_OUT]: ["Held fan-out", "waits for approval to fan out", "Approve", "Refuse"],
   [QuestionKind.BUDGET]: ["Budget", "has run out of budget", "Approve", "Refuse"],
-  [QuestionKind.MISMATCH]: ["Parked run", "is parked, as its code has changed", "Keep the outcome", "Fail the run"],
+  [QuestionKind.MISMATCH]: ["Parked run", "no longer matches its history", "Keep the outcome", "Fail the run"],
   [QuestionKind.SECRET]: ["Secret", "needs a secret", "Store the secret", "Refuse"],
 };
 const WITH_FORM = [QuestionKind.ASK, QuestionKind.TOOL, QuestionKind.BUDGET];
