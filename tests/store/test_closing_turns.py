@@ -256,7 +256,7 @@ async def test_the_answer_is_held_to_the_output_schema(client, provider, answers
 async def test_a_crash_at_any_commit_still_ends_with_the_answer(folder):
     def model(request):
         if request.agent == "glutton":
-            return testing.ToolCall("update_state", {"state": {"pad": "x" * 2200}})
+            return testing.ToolCall("update_state", {"state": {"pad": "x" * 2000}})
         children = {"agents": [{"agent": "glutton", "prompt": "go"}]}
         return testing.ToolCall("spawn_agents", children) if request.tools else "So far."
 
@@ -268,7 +268,7 @@ async def test_a_crash_at_any_commit_still_ends_with_the_answer(folder):
         agents=folder,
         model=model,
         models={"simulated": table},
-        options={"budget": Budget(max_tokens=8000)},
+        options={"budget": TOKENS},
     )
     assert ending(result) == ANSWERED
 
