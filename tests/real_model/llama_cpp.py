@@ -2,10 +2,6 @@
 
 import json
 import re
-import shlex
-import subprocess
-import time
-from pathlib import Path
 
 import httpx2
 import pytest
@@ -20,10 +16,10 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from runtree import Budget, Spec, Status, agent, testing, tool
 from runtree.metered.prefixes import CACHING
 from runtree.pydantic_ai import Durable
+from tests.support.llama import llama_server
 from tests.support.models import rebuilt
 from tests.support.waiting import all_events, of_kind
 
-ROOT = Path(__file__).parents[2]
 PROTOCOLS = ["openai-chat", "openai", "anthropic"]
 CAP, BUDGET = 48, 340
 FRANCE, ORDER = "What is the capital of France?", "What is the status of order 42?"
@@ -65,22 +61,9 @@ class Llama:
 
 
 @pytest.fixture(scope="module")
-def started(tmp_path_factory):
-    """By the manual's own command, on a free port."""
-    manual = (ROOT / "docs/guides/model-agents.md").read_text().replace("\\\n", "")
-    command = re.search(r"^\S+/llama-server .*", manual, re.MULTILINE)[0].replace("8099", "0")
-    log = tmp_path_factory.mktemp("llama") / "log"
-    with (
-        log.open("w") as output,
-        subprocess.Popen([*shlex.split(command), "--metrics"], cwd=ROOT, stderr=output) as process,
-    ):
-        try:
-            while not (ready := re.search(r"listening on (http://127\.0\.0\.1:\d+)\s", log.read_text())):
-                assert process.poll() is None, log.read_text()
-                time.sleep(0.1)
-            yield Llama(ready[1])
-        finally:
-            process.kill()
+def started():
+    with llama_server() as url:
+        yield Llama(url)
 
 
 @pytest.fixture
@@ -191,6 +174,21 @@ async def test_a_conversation_that_overflows_the_window_is_summarised(serve, lla
     assert (first.status, second.status) == (Status.COMPLETED, Status.COMPLETED), (first, second)
     assert of_kind(events, "summarized") and "Paris" in second.final_text
     llama.agrees_with(first, second)
+
+
+async def test_a_decision_has_the_models_own_probabilities(serve, llama, protocol):
+    @agent
+    async def judge(ctx, prompt):
+        found = (await ctx.decide(prompt, {"happy": "Is the customer happy?"}, samples=5))["happy"]
+        return found.source, found.probabilities
+
+    async with serve(judge) as client:
+        results = [await client.run("judge", text) for text in ("I love this lamp.", "The lamp is awful.")]
+    (source, pleased), (_, annoyed) = (result.value for result in results)
+    assert sum(pleased.values()) == pytest.approx(1)
+    assert source == ("logprobs" if protocol == "openai-chat" else "samples")
+    assert source == "samples" or 1 > pleased["yes"] > annoyed["yes"] > 0
+    llama.agrees_with(*results)
 
 
 def sdk(llama, protocol, **options):

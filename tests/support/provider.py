@@ -43,6 +43,7 @@ class Reply:
     events: list | None = None  # The whole stream, for one that is out of the ordinary.
     ids: list = field(default_factory=list)  # Of the calls, if not `call_0` and so on.
     once_begun: Callable = lambda: None  # Is called when its first words have been written.
+    logprobs: list = field(default_factory=list)  # For each token: itself, and tokens' probabilities there.
 
     def call_id(self, n):
         return self.ids[n] if self.ids else f"call_{n}"
@@ -211,6 +212,8 @@ class _Handler(BaseHTTPRequestHandler):
         request.input_tokens = tokens(json.dumps([request.body["messages"], request.body.get("tools")]))
         request.input_tokens += request.pdf_tokens
         self._cache.begin()
+        if logprobs := makers.logprobs(request.body, reply):
+            self._chunk({"content": ""}, logprobs={"content": logprobs, "refusal": None})
         step = max(8, len(text) // 50)
         for start in range(0, len(text), step):
             self._chunk({"content": text[start : start + step]})
@@ -238,8 +241,8 @@ class _Handler(BaseHTTPRequestHandler):
             if number == 1:
                 reply.once_begun()
 
-    def _chunk(self, delta, finish=None, usage=None):
-        choice = {"index": 0, "delta": {"role": "assistant", **delta}, "finish_reason": finish}
+    def _chunk(self, delta, finish=None, usage=None, **more):
+        choice = {"index": 0, "delta": {"role": "assistant", **delta}, "finish_reason": finish, **more}
         chunk = {
             "id": "c",
             "object": "chat.completion.chunk",

@@ -25,6 +25,8 @@ def responses(request, reply, text):
         where = {"item_id": "msg_1", "output_index": 0, "content_index": 0, "logprobs": []}
         for piece in _pieces(text):
             yield {"type": "response.output_text.delta", "delta": piece, **where}
+        if logprobs := makers.logprobs(request.body, reply):
+            yield {"type": "response.output_text.done", "text": text, **where, "logprobs": logprobs}
         content = [{"type": "output_text", "text": text, "annotations": []}]
         output.append(item | {"status": "completed", "content": content})
         if reply.then != "cut":

@@ -22,12 +22,13 @@ from runtree_service.agents.model_book import ModelBook
 from runtree_service.agents.projects.skills import Skills
 from runtree_service.agents.tenants import read_tenants
 from runtree_service.agents.tools.tool import Tool
-from runtree_service.domain.rules.rules import ASK_TOOL, GENERAL_AGENT, Profile, Rules
+from runtree_service.domain.rules.rules import ASK_TOOL, DECIDE_TOOL, GENERAL_AGENT, Profile, Rules
 from runtree_service.engine.limits import unknown_limit
 from runtree_service.engine.owning.live import Listener
 from runtree_service.engine.running.execution import Execution, Runner
 from runtree_service.settings import Settings, explain
 
+OWN_TOOLS = (ASK_TOOL, DECIDE_TOOL)
 EXTERNAL = Profile(
     name="external",
     runner=RUNNER_EXTERNAL,
@@ -111,12 +112,14 @@ def build_catalog(folder: Folder, tools: Mapping[str, Tool], settings: Settings)
             continue
         notes: list[str] = []
         equipped = folder.skills.equip(agent, notes) if source else agent
-        profiles[agent.name] = _model_profile(equipped, source, models, [*tools, ASK_TOOL], sources, notes)
+        profiles[agent.name] = _model_profile(equipped, source, models, [*tools, *OWN_TOOLS], sources, notes)
         runners[agent.name] = partial(runtime.run, equipped)
         warnings += [f"{source}: {note}" for note in notes if source]
         runtime.wanted |= bool(source)
-    rules = Rules(settings, profiles, models, frozenset({*tools, ASK_TOOL}), settings.spawn_policy.to_proto())
-    rules.tenants = read_tenants(settings, profiles, [*tools, ASK_TOOL])
+    rules = Rules(
+        settings, profiles, models, frozenset({*tools, *OWN_TOOLS}), settings.spawn_policy.to_proto()
+    )
+    rules.tenants = read_tenants(settings, profiles, [*tools, *OWN_TOOLS])
     rules.shared_limits = {name: table.per or "" for name, table in settings.limits.items()}
     if mistakes := [mistake for team in folder.teams for mistake in team.mistakes(rules)]:
         raise SetupError("\n".join(mistakes))

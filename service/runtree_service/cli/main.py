@@ -26,6 +26,7 @@ from runtree_service.cli import (
     usage,
 )
 from runtree_service.cli import files as file_commands
+from runtree_service.cli.calibrate import command as calibrate
 from runtree_service.cli.chat import command as chat
 from runtree_service.cli.evals import command as evals
 
@@ -37,6 +38,7 @@ app = typer.Typer(
 )
 for commands in (runs.app, chat.app, talk.app, forks.app, transcript.app, usage.app, operate.app, demo.app):
     app.add_typer(commands)
+app.add_typer(calibrate.app)
 app.add_typer(deleting.app)
 app.add_typer(diff.app)
 app.add_typer(evals.app)

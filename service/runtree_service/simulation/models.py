@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from runtree.errors import refusal
 from runtree.metered.stand_ins import StandIn
+from runtree_service.agents.decisions.agent import asking
 from runtree_service.agents.model_book import BUILT_IN
 from runtree_service.api.auth import is_loopback
 from runtree_service.settings import Settings
 from runtree_service.settings.tables import ModelTable, ProviderTable
+from runtree_service.simulation import decisions
 
 if TYPE_CHECKING:
     import httpx2
@@ -42,6 +44,8 @@ class ModelRequest:
     instructions: str
     messages: list[dict[str, Any]]
     tools: list[str]
+    question: str = ""  # For a decision: the name of its question, and the data.
+    data: Any = None
 
     @property
     def prompt(self) -> str:
@@ -55,7 +59,7 @@ class ModelRequest:
         return [_text(each) for each in self.messages[asked:] if each["role"] == "tool"]
 
 
-Reply = str | dict[str, Any] | ToolCall | Sequence[ToolCall]
+Reply = str | int | dict[Any, Any] | ToolCall | Sequence[ToolCall]
 Model = Callable[[ModelRequest], Reply | Awaitable[Reply]]
 
 
@@ -93,13 +97,19 @@ async def _answer(agent: str, model: Model, request: "httpx2.Request") -> "httpx
     given = [each for each in body["messages"] if each["role"] in ("system", "developer")]
     said = [each for each in body["messages"] if each not in given]
     tools = [each["function"]["name"] for each in body.get("tools", ())]
-    reply = model(ModelRequest(agent, "\n".join(map(_text, given)), said, tools))
-    delta = _delta(await reply if inspect.isawaitable(reply) else reply, f"call_{len(said)}")
+    asked = asking.get()
+    about = (asked.name, asked.data) if asked else ()
+    reply = model(ModelRequest(agent, "\n".join(map(_text, given)), said, tools, *about))
+    reply = await reply if inspect.isawaitable(reply) else reply
+    if asked:
+        delta, logprobs = decisions.delta_for(asked.question, reply)
+    else:
+        delta, logprobs = _delta(reply, f"call_{len(said)}"), None
     if not body.get("stream"):  # For a batch.
-        whole, billed = _chunks(body, delta)
+        whole, billed = _chunks(body, delta, logprobs)
         whole["choices"][0]["message"] = whole["choices"][0].pop("delta")
         return httpx2.Response(200, json=billed | whole | {"object": "chat.completion"})
-    events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in _chunks(body, delta))
+    events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in _chunks(body, delta, logprobs))
     return httpx2.Response(
         200, headers={"content-type": "text/event-stream"}, text=f"{events}data: [DONE]\n\n"
     )
@@ -122,13 +132,14 @@ def _delta(reply: Any, prefix: str) -> dict[str, Any]:
     }
 
 
-def _chunks(body: dict[str, Any], delta: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _chunks(body: dict[str, Any], delta: dict[str, Any], logprobs: object) -> Iterator[dict[str, Any]]:
     cap = body.get("max_tokens") or body.get("max_completion_tokens") or math.inf
     read, written = _tokens(body["messages"]), _tokens(delta.get("content", delta))
     reason = "length" if written > cap else "tool_calls" if "tool_calls" in delta else "stop"
     written = int(min(written, cap))
     head = {"id": "simulated", "object": "chat.completion.chunk", "created": 1, "model": body["model"]}
-    yield head | {"choices": [{"index": 0, "delta": {"role": "assistant", **delta}, "finish_reason": reason}]}
+    choice = {"index": 0, "delta": {"role": "assistant", **delta}, "finish_reason": reason}
+    yield head | {"choices": [choice | {"logprobs": logprobs}]}
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     yield head | {"choices": [], "usage": usage}
 

@@ -5,6 +5,7 @@ import { parseArgs } from "node:util";
 import { serve } from "runtree/worker";
 import "./basics.js";
 import "./continuing.js";
+import "./deciding.js";
 import "./exact.js";
 import "./files.js";
 import "./guarded.js";

@@ -14,6 +14,7 @@ import type { Agent } from "./agent.js";
 import type { BatchOptions, Child, ChildResult, ChildSpec, Mode, Spawned } from "./children.js";
 import { fromChild, neverStarted, specOf, toChild, withValue } from "./children.js";
 import { ContinueAsNew, NOT_A_ROOT } from "./continuing.js";
+import { type DecideOptions, type Decisions, decisionSpec, type Question, readDecisions } from "./decisions.js";
 import type { Json } from "./json.js";
 import { meteredFetch } from "./metered/fetch.js";
 import { checkNames, checkWhole, duration, timeout } from "./options.js";
@@ -242,6 +243,17 @@ export class Context {
       throw refusal(said.verdict === Verdict.EXPIRED ? "NO_ANSWER" : "REFUSED", refusalInWords(said));
     const given = this.#valueOf(said.valuePayload);
     return (schema && isSchema(schema) ? load(schema, given, "value") : given) as T;
+  }
+
+  /** Answers each question about the data, with probabilities. Below `minConfidence` a person does. */
+  async decide<const Questions extends Record<string, Question>>(
+    data: unknown,
+    questions: Questions,
+    options: DecideOptions = {},
+  ): Promise<Decisions<Questions>> {
+    const queued = { maxConcurrency: 1, signal: options.signal }; // Not refused, beside many children.
+    const [result] = await this.spawnMany([decisionSpec(data, questions, options)], queued);
+    return readDecisions(result!) as Decisions<Questions>;
   }
 
   /** The user's secret, or else the tenant's. If there is none it asks, and waits until one is put. */

@@ -1,6 +1,7 @@
 export { agent, type Agent, type AgentOptions, type SpawnPolicy } from "./agent.js";
 export type { Child, ChildResult, ChildSpec } from "./children.js";
 export type { Context, Message } from "./context.js";
+export type { Decision, Question } from "./decisions.js";
 export type { Data, DataObject } from "../values.js";
 export { File } from "../file.js";
 export type { Json } from "./json.js";

@@ -1,6 +1,7 @@
 """The built-in agent that makes every decision. It is ordinary code on `ctx`, with a model as its `deps`."""
 
 import asyncio
+import json
 import logging
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, TypedDict
@@ -22,13 +23,14 @@ class Reply(TypedDict):
     text: str
     tokens: list[dict[str, Any]]  # With their log-probabilities, if it has any.
     has_reasoned: bool
-    model: str
     setup: str  # The model as the provider names it, and how it was asked.
 
 
 class Model(Protocol):
     """The model of one run."""
 
+    id: str
+    secret: str  # The name of the one that is its key, if each user has their own.
     limit: str
     attempts: int
 
@@ -37,6 +39,10 @@ class Model(Protocol):
 
 class Passing(RuntreeError):
     """A failure that another attempt may not meet."""
+
+
+class Unreadable(Exception):
+    """A sample that is none of the options. It fails its step, so that a retry asks again."""
 
 
 class Asking(NamedTuple):
@@ -54,64 +60,79 @@ asking: ContextVar[Asking | None] = ContextVar("asking", default=None)  # For th
 async def decider(ctx: Context, prompt: str) -> dict[str, Any]:
     """Answers questions about some data with probabilities: yes or no, a choice, or a score."""
     order = read_order(ctx.params)
+    if ctx.deps.secret:  # First, so that a wait for it holds none of the model's places.
+        await ctx.secret(ctx.deps.secret)
     answers = await asyncio.gather(*(_decide(ctx, order, name) for name in order.questions))
     return dict(zip(order.questions, answers, strict=True))
 
 
 async def _decide(ctx: Context, order: Order, name: str) -> dict[str, Any]:
     question = order.questions[name]
+    asked = Asking(name, order.data, question)
     least = order.min_confidence if question.min_confidence is None else question.min_confidence
-    first = await _ask(ctx, order, name, 0, question.has_one_token_labels, True)
-    source, count = "logprobs", 1
+    first = await _ask(ctx, asked, 0, brief=True)
     # What follows reasoning is as good as certain, whichever way the reasoning went.
     found = None if first["has_reasoned"] else figures.from_logprobs(question, first["text"], first["tokens"])
-    if found is None:
-        source, count, is_brief = "samples", order.samples, not first["has_reasoned"]
-        replies = [first] * is_brief
-        more = (_ask(ctx, order, name, 1 + n, False, is_brief) for n in range(count - len(replies)))
-        replies += await asyncio.gather(*more)
-        found = figures.from_samples(question, [reply["text"] for reply in replies])
-        if found is None and not least:
-            said = next(each["text"] for each in replies if figures.option_in(question, each["text"]) is None)
-            why = f"most replies of {first['model']} were none of the options, such as {said[:200]!r}"
+    count = 0 if found else order.samples
+    if count:
+        is_brief = not first["has_reasoned"]
+        texts = [first["text"]] * is_brief
+        texts += await asyncio.gather(
+            *(_sample(ctx, asked, n + 1, is_brief) for n in range(count - is_brief))
+        )
+        found = figures.from_samples(question, texts)
+        if not (found or least):
+            said = next(text for text in texts if figures.option_in(question, text) is None)
+            why = f"most replies of {ctx.deps.id} were none of the options, such as {said[:200]!r}"
             raise RuntreeError("NO_DECISION", f"{name}: {why}")
-    basis = figures.digest(repr((INSTRUCTIONS, question.for_model(""), first["setup"], source, count)))
-    temperature = _temperature(question, basis, name) if found else None
-    even = [1 / len(question.options)] * len(question.options)
-    shares = figures.scaled(found, temperature) if found and temperature else found or even
-    value = question.values[shares.index(max(shares))]
+    basis = figures.digest(json.dumps([INSTRUCTIONS, question.for_model(""), first["setup"], count]))
+    shares = found or [1 / len(question.options)] * len(question.options)
+    if temperature := found and _temperature(question, basis, name):
+        shares = figures.scaled(shares, temperature)
+    place = shares.index(max(shares))
     if by_person := not found or max(shares) < least:
-        value = await ctx.ask(question.for_person(order.data), question.answer_schema)
+        place = question.values.index(await ctx.ask(question.for_person(order.data), question.answer_schema))
     return {
-        "value": question.values[question.values.index(value)],  # A person's 4.0 is 4.
+        "value": question.values[place],
         "confidence": max(shares),
         "probabilities": dict(zip(question.options, shares, strict=True)),
         "mean": sum(p * n for p, n in zip(shares, question.values, strict=True)) if question.scale else None,
-        "source": source,
-        "calibrated": temperature is not None,
+        "source": "samples" if count else "logprobs",
+        "calibrated": bool(temperature),
         "by_person": by_person,
-        "model": first["model"],
+        "model": ctx.deps.id,
         "basis": basis,
     }
 
 
-async def _ask(ctx: Context, order: Order, name: str, number: int, logprobs: bool, brief: bool) -> Reply:
+async def _sample(ctx: Context, asked: Asking, number: int, brief: bool) -> str:
+    try:
+        return (await _ask(ctx, asked, number, brief))["text"]
+    except Unreadable as reply:
+        return str(reply)
+
+
+async def _ask(ctx: Context, asked: Asking, number: int, brief: bool) -> Reply:
+    """Only the first request for a question, whose number is 0, is for log-probabilities."""
     model: Model = ctx.deps
-    question = order.questions[name]
+    question = asked.question
 
     @step(
         read_only=True,
         attempts=model.attempts,
         retry_on=Passing,
         limit=model.limit,
-        depends_on=["name", "prompt", "number", "brief"],
+        depends_on=["model_id", "prompt", "number"],
     )
-    async def ask(prompt: str, number: int) -> Any:
-        asking.set(Asking(name, order.data, question))
-        return await model.reply(INSTRUCTIONS, prompt, logprobs, brief)
+    async def ask(model_id: str, prompt: str, number: int) -> Any:
+        asking.set(asked)
+        reply = await model.reply(INSTRUCTIONS, prompt, not number and question.has_one_token_labels, brief)
+        if number and figures.option_in(question, reply["text"]) is None:
+            raise Unreadable(reply["text"])
+        return reply
 
     try:
-        reply: Reply = await ctx.step(name, ask, question.for_model(order.data), number)
+        reply: Reply = await ctx.step(asked.name, ask, model.id, question.for_model(asked.data), number)
     except RuntreeError as error:  # Or the run would fail with STEP_ERROR.
         raise refusal(error.reason, error.message, error.field) from None
     return reply

@@ -21,6 +21,8 @@ LABEL = re.compile(r"(?!(?:a|no) \w)(-?\w+)(?![\w'-]|[.,]\d)", re.IGNORECASE)
 
 def from_logprobs(question: Question, text: str, tokens: Sequence[Mapping[str, Any]]) -> list[float] | None:
     """None if the first token that is more than a mark was mostly not going to be a label."""
+    if not question.has_one_token_labels:
+        return None
     places = {label.casefold(): place for place, label in enumerate(question.labels)}
     for token in tokens:
         shares = [0.0] * len(places)

@@ -1,5 +1,6 @@
 """A decision's model: one short request, through the clients that model agents use."""
 
+import asyncio
 import json
 from contextlib import suppress
 from dataclasses import replace
@@ -40,8 +41,9 @@ class Model:
     """It is asked at a temperature of 1 and, if it can be, not to reason."""
 
     def __init__(self, choice: Choice, api: str, attempts: int) -> None:
-        self.limit, self.attempts = choice.provider.limit, attempts
+        self.id, self.limit, self.attempts = choice.provider.id, choice.provider.limit, attempts
         self._provider, self._cap = choice.provider, choice.facts.max_output_tokens
+        self.secret = choice.provider.secret
         self._logprobs = LOGPROBS.get(api)
         name, given = choice.provider.id.partition(":")[2], choice.tuning
         reasons = families.thinks_unasked(name) or tuning.asks_for_thought(given)
@@ -76,7 +78,6 @@ class Model:
             text=text[:1000],
             tokens=tokens[:4],
             has_reasoned=bool(has_thoughts or response.usage.output_reasoning_tokens or is_cut_early),
-            model=self._provider.id,
             setup=json.dumps([self._provider.id, response.model_name, dict(self._tuning)], sort_keys=True),
         )
 
@@ -92,9 +93,12 @@ class Model:
                     response = await provider.stream(request, {}, tuned, cap, lambda text: None, key)
             except AttemptFailed as failure:
                 meter.failed(failure)
-                if failure.retry:
-                    raise Passing("MODEL_ERROR", f"{provider.id}: {failure.message}") from None
-                raise _Refused(failure.message) from None
+                if not failure.retry:
+                    raise _Refused(failure.message) from None
+                if adapters.pause_before_retry(1, retry_after=failure.retry_after) is None:
+                    raise RuntreeError("MODEL_ERROR", f"{provider.id}: {failure.message}") from None
+                await asyncio.sleep(failure.retry_after)
+                raise Passing("MODEL_ERROR", f"{provider.id}: {failure.message}") from None
             with suppress(adapters.Unfinished):  # A budget cut it, and a person has raised that.
                 await meter.require_whole()
                 return response

@@ -4,7 +4,7 @@ import json
 from functools import cached_property
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, StrictInt, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from runtree.errors import refusal
 from runtree_service.settings import explain
@@ -20,10 +20,10 @@ Text = Annotated[str, Field(pattern=r"\S")]
 class Question(Table):
     """With neither `choices` nor `scale`, the answer is yes or no."""
 
-    question: Text
+    question: Annotated[Text, AfterValidator(str.strip)]
     choices: list[Text] | dict[Text, str] | None = None
     """The possible answers, or each with what it means."""
-    scale: Annotated[list[StrictInt], Field(min_length=2, max_length=2)] | None = None
+    scale: Annotated[list[int], Field(min_length=2, max_length=2)] | None = None
     """The lowest and the highest score."""
     min_confidence: float | None = Field(default=None, ge=0, le=1)
     """Below this, a person is asked."""

@@ -38,7 +38,7 @@ from runtree_service.domain.calls.calls import Calls
 from runtree_service.domain.forks import messages, originals, turns
 from runtree_service.domain.forks import tools as past_tools
 from runtree_service.domain.lifecycle import effects
-from runtree_service.domain.rules.rules import ASK_TOOL, MESSAGE_TOOL, SPAWN_TOOLS
+from runtree_service.domain.rules.rules import ASK_TOOL, DECIDE_TOOL, MESSAGE_TOOL, SPAWN_TOOLS
 from runtree_service.domain.talk import transcript
 from runtree_service.domain.talk.transcript import UNKNOWN_OUTCOME
 from runtree_service.engine.running.execution import Execution
@@ -88,6 +88,7 @@ class Toolbox:
         has_files = bool(self.delegation.files)
         built_in = delegation.definitions(run, execution.rules, has_files) if run.terms.spawnable else []
         built_in += [UPDATE_STATE] * run.terms.stateful + [ASK_USER] * (ASK_TOOL in run.terms.granted_tools)
+        built_in += [delegation.deciding(run)] if DECIDE_TOOL in run.terms.granted_tools else []
         # A folder's own tool keeps a name that Runtree has come to use too.
         self.definitions += [each for each in built_in if each.name not in self._taken_names]
         self._schemas = {
@@ -143,7 +144,7 @@ class Toolbox:
         return self.finish(call, replace(result, content=_fitted(note, room.each) + result.content), failure)
 
     def _delegates(self, call: ToolCall) -> bool:
-        return call.name in (*SPAWN_TOOLS, MESSAGE_TOOL) and call.name not in self._tools
+        return call.name in (*SPAWN_TOOLS, MESSAGE_TOOL, DECIDE_TOOL) and call.name not in self._tools
 
     def _is_reusable(self, call: ToolCall, arguments: dict[str, Any], result: ToolFinished) -> bool:
         """The others act on the tree itself, so a fork needs them done again."""
@@ -242,11 +243,12 @@ class Toolbox:
         if self._delegates(call):
             # Models often write null for what they mean to leave out.
             arguments = _without_nulls(arguments)
-            if isinstance(arguments.get("agents"), list):
-                arguments["agents"] = [_without_nulls(entry) for entry in arguments["agents"]]
-                for entry in arguments["agents"]:
-                    if isinstance(entry, dict) and "budget" in entry:
-                        entry["budget"] = _without_nulls(entry["budget"])
+            for name in ("agents", "questions"):
+                if isinstance(arguments.get(name), list):
+                    arguments[name] = [_without_nulls(entry) for entry in arguments[name]]
+                    for entry in arguments[name]:
+                        if isinstance(entry, dict) and "budget" in entry:
+                            entry["budget"] = _without_nulls(entry["budget"])
         schemas.validate(arguments, offered[call.name], "arguments")
         if self._delegates(call):  # In a fork, a reused transcript has the original's ids.
             today = partial(originals.counterpart, self._execution.run)

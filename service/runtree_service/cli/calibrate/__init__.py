@@ -1,0 +1,1 @@
+"""`runtree calibrate`."""
