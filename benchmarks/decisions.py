@@ -4,11 +4,12 @@ Each case is put together from words that settle its answer. Run it with `python
 """
 
 import json
+import subprocess
 import tempfile
 from pathlib import Path
 
 from tests.support.llama import llama_server
-from tests.support.server import Server, runtree
+from tests.support.server import RUNTREE, Server
 
 QUESTION = {"question": "Is the customer happy?"}
 THINGS = ["lamp", "chair", "kettle", "phone", "coat", "desk", "bike", "watch", "tent", "radio"]
@@ -45,11 +46,8 @@ def main():
     ):
         Path(folder, "question.json").write_text(json.dumps(QUESTION))
         Path(folder, "cases.jsonl").write_text("\n".join(map(json.dumps, cases)))
-        done = runtree(
-            "calibrate", "question.json", "cases.jsonl", "--server", server.address, cwd=folder, timeout=1800
-        )
-        server.terminate()
-    print(done.stdout or done.stderr)
+        command = [RUNTREE, "calibrate", "question.json", "cases.jsonl", "--server", server.address]
+        subprocess.run(command, cwd=folder, timeout=1800)
 
 
 if __name__ == "__main__":

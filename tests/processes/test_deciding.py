@@ -2,10 +2,12 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
 from runtree.agents.decisions import DECIDER
+from tests.support.hosts import HOST_AGENTS
 from tests.support.in_process import question_of
 from tests.support.provider import Provider, Reply
 from tests.support.server import Server, runtree
@@ -32,6 +34,16 @@ async def test_every_host_decides_with_the_servers_model_and_outlasts_a_crash(ne
             run = await client.start("triage", "It is broken.")
             await client.answer((await question_of(client, run)).question_id, approve=False)
             assert (await run.result()).final_text == "REFUSED"
+
+
+async def test_a_decision_that_waits_for_a_person_passes_the_check_before_a_deploy(sqlite, tmp_path):
+    (agents := tmp_path / "agents").mkdir()
+    shutil.copy(HOST_AGENTS / "deciding.py", agents)
+    with Provider(triaging) as provider, Server(sqlite, agents, config=provider.config) as server:
+        async with server.client() as client:
+            await question_of(client, await client.start("triage", "It is broken."))
+        done = runtree("check", "--replay", "--agents", agents, "--server", server.address)
+    assert done.stdout == "none of 2 live runs would break\n", done.stderr
 
 
 def says_yes(confidence):

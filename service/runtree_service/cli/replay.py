@@ -9,6 +9,7 @@ from pathlib import Path
 import typer
 
 from runtree import Client, NotFound
+from runtree.agents.decisions import DECIDER
 from runtree.agents.results import STATUSES
 from runtree.runs import tree_of
 from runtree.v1.event_pb2 import RUNNER_CODE, RUNNER_MODEL, RUNNER_WORKER
@@ -50,7 +51,7 @@ async def check_live_runs(
                     needed = RUNNER_MODEL if run.terms.runner == RUNNER_MODEL else RUNNER_CODE
                     if name not in agents or agents[name].runner != needed:
                         flaws[run.id] = f"its agent is gone from {folder}"
-                    elif needed == RUNNER_CODE:
+                    elif needed == RUNNER_CODE and name != DECIDER:  # Its code is not the folder's.
                         cases.append(_case(run, tree.version, origin))
 
     await asyncio.gather(*(read() for _ in range(TREES_AT_ONCE)))

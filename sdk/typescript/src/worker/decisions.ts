@@ -20,6 +20,7 @@ export interface DecideOptions extends CallOptions {
   minConfidence?: number;
   samples?: number;
   model?: string;
+  labels?: Record<string, string>;
 }
 
 /** The answer to one question. If it is `byPerson`, only its `value` is not the model's. */
@@ -48,9 +49,10 @@ type ValueOf<Q> = Q extends { choices: infer Choices }
 export type Decisions<Questions> = { [Name in keyof Questions]: Decision<ValueOf<Questions[Name]>> };
 
 export function decisionSpec(data: unknown, questions: object, options: DecideOptions): ChildSpec {
-  checkNames(options, "minConfidence samples model signal");
-  const { minConfidence, samples, model } = options;
-  return { agent: "runtree/decide", params: { data, questions, min_confidence: minConfidence, samples }, model };
+  checkNames(options, "minConfidence samples model labels signal");
+  const { minConfidence, samples, model, labels } = options;
+  const params = { data, questions, min_confidence: minConfidence, samples };
+  return { agent: "runtree/decide", params, model, labels };
 }
 
 export function readDecisions(result: ChildResult): Record<string, Decision> {

@@ -132,6 +132,4 @@ def _print(report: dict[str, Any]) -> None:
     if report["calibration"]:
         print(f'Add this to the question:\ncalibration: "{report["calibration"]}"')
     else:
-        print(
-            f"The temperature {report['temperature']} does no better on held-out cases, so there is no calibration."
-        )
+        print("The fit does no better on the held-out cases, so there is no calibration.")
