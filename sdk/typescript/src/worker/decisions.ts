@@ -58,5 +58,7 @@ export function decisionSpec(data: unknown, questions: object, options: DecideOp
 export function readDecisions(result: ChildResult): Record<string, Decision> {
   if (result.error) throw refusal(result.error.reason, result.error.message, result.error.field);
   const sent = Object.entries(result.value as Record<string, Decision & { by_person: boolean }>);
-  return Object.fromEntries(sent.map(([name, { by_person, ...rest }]) => [name, { ...rest, byPerson: by_person }]));
+  return Object.fromEntries(
+    sent.map(([name, { by_person, ...rest }]) => [name, { ...rest, byPerson: by_person }]),
+  );
 }

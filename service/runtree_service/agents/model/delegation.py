@@ -13,8 +13,7 @@ from runtree.v1.file_pb2 import File
 from runtree.v1.run_pb2 import Estimate
 from runtree.v1.run_service_pb2 import PollChildrenRequest
 from runtree_service import schemas
-from runtree_service.agents.decisions import tool as decisions
-from runtree_service.agents.model import history
+from runtree_service.agents.model import deciding, history
 from runtree_service.agents.model.at_hand import with_values
 from runtree_service.agents.model.replies import MIN_ROOM, ReplyLimits, ToolResult, tell
 from runtree_service.agents.tools.tool import ToolError
@@ -23,7 +22,7 @@ from runtree_service.domain.calls import calls
 from runtree_service.domain.children import polling
 from runtree_service.domain.commands import spawning
 from runtree_service.domain.lifecycle import lifecycle
-from runtree_service.domain.rules.rules import ASK_TOOL, DECIDE_TOOL, MESSAGE_TOOL, Rules
+from runtree_service.domain.rules.rules import MESSAGE_TOOL, Rules
 from runtree_service.domain.talk import mailbox
 from runtree_service.domain.talk.transcript import Transcript
 from runtree_service.domain.tree.run import Run
@@ -108,13 +107,6 @@ def definitions(run: Run, rules: Rules, has_files: bool) -> list[ToolDefinition]
     ]
 
 
-def deciding(run: Run) -> ToolDefinition:
-    schema = decisions.schema(may_ask=ASK_TOOL in run.terms.granted_tools)
-    return ToolDefinition(
-        name=DECIDE_TOOL, description=decisions.DESCRIPTION, parameters_json_schema=schema, strict=False
-    )
-
-
 class Delegation:
     """One method per tool."""
 
@@ -169,7 +161,7 @@ class Delegation:
 
     async def decide(self, call_id: str, arguments: dict[str, Any], room: ReplyLimits) -> ToolResult:
         return await self.spawn_agents(
-            call_id, decisions.as_spawn(arguments, self._run.terms.spec.model), room
+            call_id, deciding.as_spawn(arguments, self._run.terms.spec.model), room
         )
 
     async def poll_agents(self, call_id: str, arguments: dict[str, Any], room: ReplyLimits) -> ToolResult:

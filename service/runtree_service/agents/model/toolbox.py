@@ -25,7 +25,7 @@ from runtree.values import from_payload, to_payload
 from runtree.values.files import File as Stored
 from runtree_service import schemas
 from runtree_service.agents import secrets
-from runtree_service.agents.model import attachments, delegation, images
+from runtree_service.agents.model import attachments, deciding, delegation, images
 from runtree_service.agents.model.at_hand import whole, with_values
 from runtree_service.agents.model.history import storable
 from runtree_service.agents.model.people import ASK_USER, People
@@ -88,7 +88,8 @@ class Toolbox:
         has_files = bool(self.delegation.files)
         built_in = delegation.definitions(run, execution.rules, has_files) if run.terms.spawnable else []
         built_in += [UPDATE_STATE] * run.terms.stateful + [ASK_USER] * (ASK_TOOL in run.terms.granted_tools)
-        built_in += [delegation.deciding(run)] if DECIDE_TOOL in run.terms.granted_tools else []
+        if DECIDE_TOOL in run.terms.granted_tools:
+            built_in.append(deciding.definition(may_ask=ASK_TOOL in run.terms.granted_tools))
         # A folder's own tool keeps a name that Runtree has come to use too.
         self.definitions += [each for each in built_in if each.name not in self._taken_names]
         self._schemas = {

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from pydantic_ai.tools import ToolDefinition
+
 from runtree.agents.decisions import DECIDER
+from runtree_service.domain.rules.rules import DECIDE_TOOL
 
 DESCRIPTION = (
     "Judges some data, and gives the probability of each possible answer to each question. A question asks "
@@ -15,7 +18,7 @@ QUESTION = {
 }
 
 
-def schema(may_ask: bool) -> dict[str, Any]:
+def definition(may_ask: bool) -> ToolDefinition:
     question = {"type": "object", "properties": QUESTION, "required": ["question"]}
     properties = {
         "data": {"type": "string", "description": "All that the questions are about."},
@@ -24,7 +27,10 @@ def schema(may_ask: bool) -> dict[str, Any]:
     if may_ask:
         properties["min_confidence"] = {"type": "number", "description": "Below this, a person answers."}
     required = ["data", "questions"]
-    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+    schema = {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+    return ToolDefinition(
+        name=DECIDE_TOOL, description=DESCRIPTION, parameters_json_schema=schema, strict=False
+    )
 
 
 def as_spawn(arguments: dict[str, Any], model: str) -> dict[str, Any]:
