@@ -12,7 +12,7 @@ from tests.support.llama import llama_server
 from tests.support.server import RUNTREE, Server
 
 QUESTION = {"question": "Is the customer happy?"}
-THINGS = ["lamp", "chair", "kettle", "phone", "coat", "desk", "bike", "watch", "tent", "radio"]
+THINGS = ["lamp", "chair", "kettle", "phone"]
 SAYINGS = {
     "yes": [
         *("I love this {}.", "The {} is great.", "Best {} ever!"),

@@ -78,7 +78,7 @@ class ModelRuntime:
 
     async def decide(self, execution: Execution) -> None:
         await self.load()
-        from runtree_service.agents.decisions.model import run  # It needs pydantic-ai.
+        from runtree_service.agents.model.decider import run  # It needs pydantic-ai.
 
         settings, models, _ = self._parts
         await run(self._runtime.choices, models, settings.max_model_attempts, execution)
