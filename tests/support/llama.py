@@ -12,13 +12,13 @@ ROOT = Path(__file__).parents[2]
 
 
 @contextmanager
-def llama_server(*options):
+def llama_server():
     """By the manual's own command, on a free port. Gives its address."""
     manual = (ROOT / "docs/guides/model-agents.md").read_text().replace("\\\n", "")
     command = re.search(r"^\S+/llama-server .*", manual, re.MULTILINE)[0].replace("8099", "0")
     with (
         tempfile.NamedTemporaryFile() as output,
-        subprocess.Popen([*shlex.split(command), "--metrics", *options], cwd=ROOT, stderr=output) as process,
+        subprocess.Popen([*shlex.split(command), "--metrics"], cwd=ROOT, stderr=output) as process,
     ):
         log = Path(output.name)
         try:

@@ -49,7 +49,8 @@ def read_question(path: Path) -> Question:
 def read_cases(path: Path, question: Question) -> list[Case]:
     """Raises one SetupError that names the mistakes."""
     text, cases, mistakes = read_text(path), [], []
-    for line, fields in (_json_rows if text.lstrip().startswith(("{", "[")) else _table_rows)(text):
+    is_json = path.suffix.lower() == ".jsonl" or text.lstrip().startswith(("{", "["))
+    for line, fields in _json_rows(text) if is_json else _table_rows(text):
         found = fields if isinstance(fields, str) else _case(line, fields, question)
         if isinstance(found, str):
             mistakes.append(f"{path}:{line}: {found}")
