@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import pytest_asyncio
@@ -362,3 +363,13 @@ async def test_a_markdown_agent_decides_with_the_tool_and_asks_only_if_it_may(tm
         run = await sim.start("asker", '{"min_confidence": 0.9}')
         await sim.answer((await question_of(sim, run)).question_id, "billing")
         assert '"value": "billing"' in (await run.result()).final_text
+
+
+async def test_the_guides_agent_runs_on_the_guides_script():
+    guide, names = (Path(__file__).parents[2] / "docs/guides/decisions.md").read_text(), {}
+    for block in re.findall(r"^```py(?:thon)?\n(.*?)^(?:```|async with)", guide, re.DOTALL | re.MULTILINE):
+        exec(block, names)
+    async with testing.simulate(names["triage"], model=names["model"]) as sim:
+        run = await sim.start("triage", "The kettle is on fire.")
+        await sim.answer((await question_of(sim, run)).question_id, "bugs")
+        assert (await run.result()).final_text == "bugs, today"
