@@ -141,7 +141,7 @@ async def test_an_unknown_name_in_a_list_is_refused_with_the_valid_names(client)
     with pytest.raises(InvalidRequest, match=message):
         await client.start("worker", tools=["Bash"])
     assert (
-        message.replace("add,", "add, ask_user,")
+        message.replace("add,", "add, ask_user, decide,")
         in (await told(client, "lead", spawn("general", "hello", tools=["Bash"])))[0]
     )
     (child,) = (await (await client.start("external")).spawn([Spec("worker", tools=["Bash"])])).children
