@@ -1,69 +1,27 @@
 """Markdown agents' calls through a provider's batch API."""
 
-import asyncio
 import json
-from contextlib import AsyncExitStack, asynccontextmanager
-from hashlib import sha256
-from pathlib import Path
 
 import pytest
 
-from runtree import Budget, Client, File, RuntreeError, testing
+from runtree import Budget, File, RuntreeError, testing
 from runtree.v1.event_pb2 import HOLD_UP_BATCH
-from runtree_service import bootstrap
 from runtree_service.cli import render
-from runtree_service.embedding import read_settings
-from runtree_service.simulation.serving import DEFAULTS
-from runtree_service.store import batch_calls, batches, cap_holds
 from tests.support import in_process
 from tests.support.batch_provider import MODELS, BatchProvider, Refusal
-from tests.support.models import call, figures, rebuilt, spawn
+from tests.support.batching import AGENTS, MAKERS, ROOM_FOR_ONE, leaves_nothing, serve, together, two_turns
+from tests.support.models import figures, rebuilt, spawn
 from tests.support.provider import Reply
 from tests.support.server import sql
 from tests.support.waiting import all_events, events_until, eventually, of_kind
 
-AGENTS = Path(__file__).parents[1] / "batch_agents"
-MAKERS = ["chat", "messages"]
-SCOPES = ["admin", "read", "write"]
-ROOM_FOR_ONE = 3000  # Micros, for one reservation at a batch's price.
 slow = pytest.mark.slow
-
-
-def two_turns(request):
-    said = json.dumps(request.body.get("messages") or request.body["input"])
-    if "call_0" not in said:
-        return call("update_state", state={"seen": True})
-    return next((word.upper() for word in ("ant", "bee", "cat") if f'"{word}' in said), "Done.")
 
 
 @pytest.fixture
 def provider():
     with BatchProvider(two_turns) as provider:
         yield provider
-
-
-def serve(db, provider, **settings):
-    return in_process.serve(db, agents=AGENTS, **provider.settings(**settings))
-
-
-async def leaves_nothing(db, provider):
-    rows = "SELECT id FROM batches UNION ALL SELECT id FROM batch_calls"
-    await eventually(lambda: not provider.kept and not sql(db, rows))
-
-
-@pytest.fixture
-def together(monkeypatch):
-    """Makes the first batches wait until so many calls are there, however slow the machine is."""
-    gather, wanted = batches.gather, []
-
-    def when_all_are_there(db, pause):
-        if wanted and len(db.query("SELECT 1 FROM batch_calls")) >= wanted[0]:
-            wanted.clear()
-        if not wanted:
-            gather(db, pause)
-
-    monkeypatch.setattr(batches, "gather", when_all_are_there)
-    return wanted.append
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -89,8 +47,8 @@ async def test_a_batched_run_costs_half_and_rests_while_it_waits(sqlite, provide
         await leaves_nothing(sqlite, provider)
 
 
-async def test_siblings_share_a_batch_and_each_gets_its_own_result(new_db, provider, together):
-    together(3)
+async def test_siblings_share_a_batch_and_each_gets_its_own_result(new_db, provider, monkeypatch):
+    together(monkeypatch, 3)
     async with serve(db := new_db(), provider) as client:
         result = await client.run("fan", "ant bee cat")
         assert (result.final_text, len(provider.batches[0].bodies)) == ("ANT BEE CAT", 3)
@@ -118,10 +76,10 @@ async def test_a_model_with_no_batch_api_is_refused_at_the_start_by_name(sqlite,
 
 @pytest.mark.parametrize("model", MAKERS)
 @slow
-async def test_only_the_requests_that_fail_or_expire_are_tried_again(sqlite, provider, together, model):
+async def test_only_the_requests_that_fail_or_expire_are_tried_again(sqlite, provider, monkeypatch, model):
     replies = iter([Reply(status=500)])
     provider.script, provider.holds = lambda request: next(replies, "Done\u2028."), True
-    together(3)
+    together(monkeypatch, 3)
     async with serve(sqlite, provider, model=model) as client:
         run = await client.start("fan", "ant bee cat")
         [first] = await eventually(lambda: provider.batches)
@@ -135,9 +93,11 @@ async def test_only_the_requests_that_fail_or_expire_are_tried_again(sqlite, pro
 
 
 @pytest.mark.parametrize("model", MAKERS)
-async def test_a_cancelled_batch_is_charged_for_the_requests_that_had_run(new_db, provider, together, model):
+async def test_a_cancelled_batch_is_charged_for_the_requests_that_had_run(
+    new_db, provider, monkeypatch, model
+):
     provider.holds = True
-    together(3)
+    together(monkeypatch, 3)
     async with serve(db := new_db(), provider, model=model) as client:
         run = await client.start("fan", "ant bee cat")
         [batch] = await eventually(lambda: provider.batches)
@@ -150,9 +110,9 @@ async def test_a_cancelled_batch_is_charged_for_the_requests_that_had_run(new_db
         await leaves_nothing(db, provider)
 
 
-async def test_a_batch_goes_on_while_any_of_its_calls_is_wanted(sqlite, provider, together):
+async def test_a_batch_goes_on_while_any_of_its_calls_is_wanted(sqlite, provider, monkeypatch):
     provider.holds, provider.script = True, lambda request: "Done."
-    together(2)
+    together(monkeypatch, 2)
     async with serve(sqlite, provider) as client:
         kept, dropped = [await client.start("clerk", word, batch=True) for word in ("ant", "bee")]
         [batch] = await eventually(lambda: provider.batches)
@@ -178,10 +138,10 @@ async def test_a_call_that_is_cancelled_before_its_batch_is_never_sent(sqlite, p
 
 
 @pytest.mark.parametrize(("model", "limit"), [("chat", "count"), ("chat", "bytes"), ("messages", "bytes")])
-async def test_a_batch_that_is_too_large_is_split(sqlite, provider, together, model, limit):
+async def test_a_batch_that_is_too_large_is_split(sqlite, provider, monkeypatch, model, limit):
     provider.script, word = lambda request: "Done.", "x" * 10_000
     provider.limits = dict.fromkeys(provider.limits, (2, 10**9) if limit == "count" else (9, 28_000))
-    together(3)
+    together(monkeypatch, 3)
     async with serve(sqlite, provider, model=model, max_model_attempts=1) as client:
         assert (await client.run("fan", f"{word} {word} {word}")).final_text == "Done. Done. Done."
         await leaves_nothing(sqlite, provider)
@@ -212,6 +172,39 @@ async def test_a_submission_with_no_answer_is_looked_for_before_it_is_repeated(
         assert (result.final_text, len(provider.requests)) == ("Done.", 1)
         assert len([batch for batch in provider.batches if batch.id.startswith("batch")]) == 1
         await eventually(lambda: all(each.startswith("other") for each in provider.kept))
+
+
+@slow
+async def test_an_unnamed_batch_that_may_be_ours_is_awaited_however_long_it_takes(sqlite, provider):
+    provider.script, provider.holds, actions = lambda request: "Done.", True, []
+
+    def lose_the_answer(action):
+        actions.append(action)
+        if action == "create":
+            raise Refusal(504, "the gateway gave up")
+
+    provider.after = lose_the_answer
+    async with serve(sqlite, provider, model="messages") as client:
+        run = await client.start("clerk", batch=True)
+        await eventually(lambda: actions.count("list") > 15)
+        provider.holds = False
+        assert ((await run.result()).final_text, len(provider.batches)) == ("Done.", 1)
+
+
+@slow
+async def test_a_budget_that_runs_out_in_batches_ends_with_an_answer(sqlite, provider):
+    def script(request):
+        if "budget has run out" in json.dumps(request.body["messages"][-1]):
+            return "What I have."
+        if request.said("system")[0].startswith("nightly"):
+            return spawn("x", agent="clerk")
+        return Reply("x" * 300, calls=[("update_state", {"state": {}})])
+
+    provider.script = script
+    async with serve(sqlite, provider) as client:
+        result = await client.run("nightly", budget=Budget(max_cost_micros=12_000))
+    assert (result.stop_reason, result.final_text) == ("cost_budget", "What I have.")
+    assert figures(result.total_usage) == provider.ledger and provider.ledger[2] <= 12_000
 
 
 async def test_a_batch_that_the_provider_has_lost_is_charged_in_full_and_not_repeated(sqlite, provider):
@@ -299,136 +292,3 @@ async def test_a_tree_rests_while_some_of_its_calls_wait_for_room_behind_a_batch
 async def test_a_simulated_model_answers_a_batched_agent_at_once():
     async with testing.simulate(agents=AGENTS, model=lambda request: "Done.") as simulation:
         assert (await simulation.run("nightly")).final_text == "Done."
-
-
-@asynccontextmanager
-async def serve_users(db, users, **settings):
-    """Gives a client for each token. A user's name is their token's first three letters."""
-    tokens = [
-        {"sha256": sha256(token.encode()).hexdigest(), "tenant": tenant, "user": token[:3], "scopes": SCOPES}
-        for token, tenant in users.items()
-    ]
-    own = {"db": db, "listen": "127.0.0.1:0", "agents": AGENTS, "tokens": tokens, "rest_after_seconds": 0.05}
-    async with bootstrap.serve(read_settings(DEFAULTS | own | settings)) as server, AsyncExitStack() as stack:
-        yield {each: await stack.enter_async_context(Client(server.address, token=each)) for each in users}
-
-
-async def test_users_and_tenants_share_no_batch_and_a_deleted_user_leaves_nothing(new_db, provider, together):
-    settings, provider.holds = provider.settings(), True
-    settings["providers"]["chat-api"]["api_key"] = "${secret:KEY}"
-    together(3)
-    async with serve_users(
-        db := new_db(), {"ann": "acme", "bob": "acme", "ann2": "other"}, **settings
-    ) as users:
-        for name, client in users.items():
-            await client.put_secret("KEY", f"sk-key-of-{name}")
-            await client.start("clerk", f"private-{name}.", batch=True)
-        await eventually(lambda: len(provider.batches) == 3)
-        for batch in provider.batches:
-            [body] = batch.bodies.values()
-            assert f"private-{batch.key.removeprefix('sk-key-of-')}." in json.dumps(body)
-        assert (await (await users["bob"].delete_user("bob")).result()).status == "completed"
-        rows = str([sql(db, f"SELECT * FROM {table}") for table in ("batches", "batch_calls")])
-        assert "private-ann" in rows and "bob" not in rows and "sk-key" not in rows
-        assert {key for key, *_ in provider.files.values()} == {"sk-key-of-ann", "sk-key-of-ann2"}
-
-
-@slow
-async def test_a_resting_tree_keeps_its_room_under_the_daily_cap(new_db, provider, monkeypatch):
-    provider.script, provider.holds, write, held = lambda request: "Done.", True, cap_holds.write, []
-    monkeypatch.setattr(cap_holds, "write", lambda *args: held.append(write(*args)) or held[-1])
-    settings = provider.settings(tenants={"acme": {"max_cost_micros_per_day": ROOM_FOR_ONE}})
-    async with serve_users(db := new_db(), {"ann": "acme"}, **settings) as users:
-        first = await users["ann"].start("clerk", batch=True)
-        await in_process.rests(db, first)
-        rounds, second = len(held), await users["ann"].start("clerk", batch=True)
-        await eventually(lambda: len(held) > rounds + 1)
-        assert sql(db, "SELECT tree_id FROM batch_calls") == [(first.run_id,)]
-        provider.holds = False
-        assert [(await run.result()).final_text for run in (first, second)] == ["Done."] * 2
-
-
-@slow
-async def test_replicas_share_batches_and_take_each_others_over(postgres, provider, together):
-    provider.holds, db = True, postgres.new_database()
-    together(3)
-    async with serve(db, provider) as first, serve(db, provider) as second:
-        runs = [await first.start("fan", "ant bee"), await second.start("fan", "cat")]
-        await eventually(lambda: sql(db, "SELECT 1 FROM batches WHERE provider_id <> ''"))
-    async with serve(db, provider) as third, serve(db, provider):
-        provider.holds = False
-        results = [await third.handle(run.run_id).result() for run in runs]
-        assert [result.final_text for result in results] == ["ANT BEE", "CAT"]
-        assert (len(provider.batches[0].bodies), len(provider.requests)) == (3, 6)
-        assert sum(result.total_usage.cost_micros for result in results) == provider.ledger[2]
-        await leaves_nothing(db, provider)
-
-
-async def crash_at(provider, db, model, arm):
-    """Whether it came to the crash."""
-    provider.requests.clear()
-    loop, crashes, budget = asyncio.get_running_loop(), [], Budget(max_cost_micros=9000)
-    async with testing.simulate(agents=AGENTS, db=db, **provider.settings(model=model)) as simulation:
-
-        def crash():
-            crashes.append(simulation._kill())
-            simulation._tasks.start(simulation._restart())
-
-        def crash_from_thread():
-            async def on_loop():
-                crash()
-
-            asyncio.run_coroutine_threadsafe(on_loop(), loop).result()
-
-        arm(simulation, crash, crash_from_thread)
-        result = await simulation.run("fan", "ant bee", budget=budget)
-        assert (result.final_text, len(provider.requests)) == ("ANT BEE", 4)
-        assert figures(result.total_usage) == provider.ledger and provider.ledger[2] <= 9000
-        assert [rebuilt(await all_events(simulation.handle(f"{result.run_id}.1")))] == ["ANT"]
-        await leaves_nothing(db, provider)
-    return bool(crashes)
-
-
-def nth(number, act):
-    calls = iter(range(1, 10**9))
-    return lambda *_: next(calls) == number and act()
-
-
-@slow
-async def test_a_crash_at_any_commit_pays_for_no_request_twice(provider, tmp_path):
-    for commit in range(1, 100):
-
-        def arm(simulation, crash, _, commit=commit):
-            simulation._director.before_commit = nth(commit, crash)
-
-        if not await crash_at(provider, f"sqlite:///{tmp_path}/{commit}.db", "chat", arm):
-            break
-    assert 8 < commit < 99
-
-
-ROW_WRITES = [(batch_calls, name) for name in ("add", "finish", "remove")]
-ROW_WRITES += [(batches, name) for name in ("intend", "record_id", "remove")]
-
-
-@slow
-@pytest.mark.parametrize("model", MAKERS)
-@pytest.mark.parametrize(
-    ("module", "name"), ROW_WRITES, ids=lambda each: getattr(each, "__name__", each).rpartition(".")[2]
-)
-async def test_a_crash_around_a_batchs_own_records_pays_for_no_request_twice(
-    provider, sqlite, monkeypatch, model, module, name
-):
-    write, is_first = getattr(module, name), iter([True])
-
-    def arm(simulation, _, crash):
-        def cut_off(*args):
-            if not next(is_first, False):
-                return write(*args)
-            if name in ("intend", "finish"):  # The others are cut off before they happen.
-                write(*args)
-            crash()
-            raise TimeoutError
-
-        monkeypatch.setattr(module, name, cut_off)
-
-    assert await crash_at(provider, sqlite, model, arm)

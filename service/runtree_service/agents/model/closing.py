@@ -13,6 +13,7 @@ from runtree_service.agents.model import excerpts
 from runtree_service.agents.model.delegation import Delegation
 from runtree_service.agents.model.replies import ReplyLimits
 from runtree_service.domain.budgets import caps, kept
+from runtree_service.domain.calls import batched
 from runtree_service.domain.commands import keeping
 from runtree_service.domain.rules.rules import ModelFacts
 from runtree_service.domain.talk import transcript
@@ -23,6 +24,7 @@ SHARE = 0.25
 WINDOW_BYTES_PER_TOKEN = 4  # The meter bounds a request by its bytes.
 # Children that call models soon run out too, but others may wait for anything.
 CHILDREN_SECONDS = 120
+BATCH_SECONDS = 86_400  # For children whose replies are paid for, but still in a provider's batch.
 SHORTER_BY = 0.7
 ANSWER_PARTS = 3  # The transcript is cut until one such part of what is left can go to the answer.
 # It has to fit the end of the shortest excerpt.
@@ -56,7 +58,9 @@ class Closing:
         prompt = Prompted(text=RUN_OUT, closing=True, stop_reason=stop_reason)
         if unseen := self._delegation.unseen(only_owed=True):
             label = f"closing after {len(self._execution.run[Transcript].events)}"
-            result = await self._delegation.collect(label, unseen, room(), CHILDREN_SECONDS)
+            is_batched = any(batched.of(each) for child in unseen for each in child.subtree())
+            seconds = CHILDREN_SECONDS + BATCH_SECONDS * is_batched
+            result = await self._delegation.collect(label, unseen, room(), seconds)
             prompt.text = f"What your children have:\n\n{result.content}\n\n{RUN_OUT}"
             prompt.shown_run_ids.extend(result.shown)
         self._execution.decide(transcript.add, prompted=prompt)

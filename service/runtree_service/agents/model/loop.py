@@ -2,19 +2,17 @@
 
 import asyncio
 import json
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
 from pydantic_ai.messages import ModelMessage, ModelRequest, SystemPromptPart
 
-from runtree.errors import InvalidRequest, RuntreeError, refusal
+from runtree.errors import InvalidRequest, RuntreeError
 from runtree.errors.secrets import KnownSecrets, known_secrets
 from runtree.v1.event_pb2 import ModelInput, ModelResponded, Prompted, Summarized, ToolCall
 from runtree.v1.run_pb2 import Error
-from runtree.v1.run_service_pb2 import FinishRunRequest
-from runtree.values import from_payload, to_payload
+from runtree.values import from_payload
 from runtree_service import schemas
 from runtree_service.agents.markdown import ModelAgent
 from runtree_service.agents.model import (
@@ -64,7 +62,6 @@ AGAIN = "Your reply was cut off. Give it again, in full."
 EMPTY = "Your reply was empty. Go on, or give your answer."
 REFUSED = "Your answer was refused: {}. Reply again, with only the JSON."
 BUDGETS = ("token_budget", "cost_budget", "daily_cap")
-FENCED = re.compile(r"```(?:json)?\s*(.*)```", re.DOTALL)
 CLOSING = "You can call no more tools. Give your best final answer now, and say what is unfinished."
 CUT_SHORT = {
     "max_output_tokens": "the reply reached the model's max_output_tokens, so it is not whole",
@@ -167,7 +164,7 @@ class Loop:
         again = RUN_OUT
         try:
             if last.text.strip() and not last.tool_calls:
-                ending = self._answer(last.text), execution.rules, stop_reason
+                ending = structured.answer(self._run, last.text), execution.rules, stop_reason
                 return await schemas.patiently(lambda: execution.decide(lifecycle.close, *ending))
         except InvalidRequest as error:
             again = REFUSED.format(error)
@@ -282,20 +279,12 @@ class Loop:
 
     def _finish(self, text: str, stop_reason: str) -> None:
         if not mailbox.unread(self._run):  # One may have come while the answer was checked.
-            self._execution.decide(lifecycle.finish, self._answer(text), self._execution.rules, stop_reason)
+            self._execution.decide(
+                lifecycle.finish, structured.answer(self._run, text), self._execution.rules, stop_reason
+            )
 
     def _may_repair(self) -> bool:
         return sum(event.prompted.repair for event in self._run[Transcript].events) < MAX_REPAIRS
-
-    def _answer(self, text: str) -> FinishRunRequest:
-        if not self._run.terms.spec.HasField("output_schema_payload"):
-            return FinishRunRequest(final_text=text)
-        fenced = None if text.lstrip().startswith(("{", "[", '"')) else FENCED.search(text)
-        try:
-            data = json.loads(fenced[1] if fenced else text)
-        except (ValueError, RecursionError) as error:
-            raise refusal("SCHEMA_MISMATCH", f"is not JSON ({error})", "structured") from None
-        return FinishRunRequest(final_text=text, structured_payload=to_payload(data, "structured"))
 
     async def _ask(self, turn: int, closing: bool) -> None:
         """Records the model's reply, or else something after which it has to be asked again."""

@@ -5,6 +5,7 @@ The schema is also in the instructions, and the answer is checked against it, so
 
 import json
 import logging
+import re
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -20,6 +21,9 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
+from runtree.errors import refusal
+from runtree.v1.run_service_pb2 import FinishRunRequest
+from runtree.values import to_payload
 from runtree_service.agents import families
 from runtree_service.agents.model import outlines
 from runtree_service.domain.talk.transcript import Transcript
@@ -31,6 +35,7 @@ log = logging.getLogger(__name__)
 REFUSALS = (400, 404, 422)
 # Or they fail over it, which looks like any other fault.
 FAULTS = (500, 501)
+FENCED = re.compile(r"```(?:json)?\s*(.*)```", re.DOTALL)
 REMEMBERED = 256  # Refused schemas, for each model.
 
 
@@ -49,6 +54,17 @@ def wanted(run: Run) -> Wanted | None:
         return None
     repairs = [event.prompted.repair for event in run[Transcript].events]
     return Wanted(run.terms.spec.output_schema_payload.json, sum(repairs), any(repairs[-1:]))
+
+
+def answer(run: Run, text: str) -> FinishRunRequest:
+    if not run.terms.spec.HasField("output_schema_payload"):
+        return FinishRunRequest(final_text=text)
+    fenced = None if text.lstrip().startswith(("{", "[", '"')) else FENCED.search(text)
+    try:
+        data = json.loads(fenced[1] if fenced else text)
+    except (ValueError, RecursionError) as error:
+        raise refusal("SCHEMA_MISMATCH", f"is not JSON ({error})", "structured") from None
+    return FinishRunRequest(final_text=text, structured_payload=to_payload(data, "structured"))
 
 
 class Schemas:
