@@ -21,6 +21,7 @@ import "./styles/base.css";
 import "./styles/forms.css";
 import "./styles/pages.css";
 import "./styles/talk.css";
+import "./styles/content.css";
 import "./styles/narrow.css";
 import { useKeys } from "./ui/hooks";
 import { Dialog, Dot, Facts, Notice, Waiting } from "./ui/parts";
@@ -65,7 +66,7 @@ function Page() {
 function switchTheme() {
   const { dataset } = document.documentElement;
   const dark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  localStorage.setItem("theme", (dataset.theme = dark ? "light" : "dark"));
+  localStorage.setItem("runtree theme", (dataset.theme = dark ? "light" : "dark"));
 }
 
 function Header({ help }: { help: () => void }) {
@@ -140,6 +141,6 @@ function App() {
   );
 }
 
-document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";
+document.documentElement.dataset.theme = localStorage.getItem("runtree theme") ?? "";
 drawWith(() => render(<App />, document.getElementById("app")!));
 setInterval(() => !document.hidden && connection() === "live" && redraw(), 500); // The clocks of live runs.

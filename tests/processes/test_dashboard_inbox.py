@@ -161,7 +161,7 @@ def test_a_form_sends_what_was_meant_and_outlasts_a_reload_but_not_its_user(serv
     field(tab, "Message").fill("for my eyes")
     tab.reload()
     expect(field(tab, "Message")).to_have_value("for my eyes")
-    tab.evaluate("sessionStorage.token = 'expired'")
+    tab.evaluate("sessionStorage['runtree token /'] = 'expired'")
     tab.reload()
     sign_in(tab, EVE)
     expect(field(tab, "Message")).to_have_value("")

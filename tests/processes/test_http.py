@@ -124,7 +124,7 @@ def test_another_sites_page_cannot_drive_a_server_on_localhost(web):
     assert web.post("/v1/runs", json=body, headers={"Origin": str(web.base_url)}).status_code == 200
     preflight = {"Origin": FRIEND, "Access-Control-Request-Method": "POST"}
     assert web.options("/v1/runs", headers=preflight).headers["Access-Control-Allow-Origin"] == FRIEND
-    assert "default-src 'self'" in web.get("/").headers["Content-Security-Policy"]
+    assert "default-src 'none'" in web.get("/").headers["Content-Security-Policy"]
 
 
 def test_the_gateway_has_the_same_tokens_and_tenants_and_lets_the_server_stop(serve, sqlite):

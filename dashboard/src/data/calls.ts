@@ -1,6 +1,7 @@
 // A run's steps, tool calls and model calls, each with its attempts.
 
 import type { Image, RunEvent } from "v1/event_pb";
+import type { Blob } from "v1/payload_pb";
 import type { Error as Fault } from "v1/run_pb";
 import { ms } from "./values";
 
@@ -23,6 +24,8 @@ export interface Call {
   endTime?: number;
   input?: string;
   output?: string | Uint8Array;
+  /** In place of a large output. */
+  blob?: Blob;
   images?: Image[];
   error?: Fault;
 }
@@ -42,8 +45,8 @@ export class Calls {
         for (const step of kind.value.steps) this.#step(step).time = time;
         break;
       case "stepFinished": {
-        const { name, value, error } = kind.value;
-        this.#end(this.#step(event), event, time, { name, error, output: error ? undefined : value });
+        const { name, value, valueBlob: blob, error } = kind.value;
+        this.#end(this.#step(event), event, time, { name, error, blob, output: error ? undefined : value });
         break;
       }
       case "refused":

@@ -1,6 +1,7 @@
 // A turn as a chat shows it. A run's text starts again with each reply of its model, and here the earlier ones stay.
 
 import type { RunEvent } from "v1/event_pb";
+import type { Blob } from "v1/payload_pb";
 import type { Run } from "./run";
 import { watches } from "./server";
 import type { Asked, Tree } from "./tree";
@@ -9,6 +10,8 @@ export interface Line {
   key: string;
   kind: "user" | "agent" | "tools" | "question";
   text: string;
+  /** In place of a large text. */
+  blob?: Blob;
   asked?: Asked;
 }
 
@@ -41,7 +44,9 @@ export function linesOf(run: Run, tree: Tree, events: RunEvent[]) {
         writing = undefined;
         break;
       case "messageArrived":
-        if (kind.value.message?.sender === run.terms.user) add("user", kind.value.message.text);
+        if (kind.value.message?.sender === run.terms.user) {
+          add("user", kind.value.message.text).blob = kind.value.message.textBlob;
+        }
         break;
       case "toolStarted":
         if (last?.kind !== "tools") add("tools", kind.value.name);
@@ -57,7 +62,7 @@ export function linesOf(run: Run, tree: Tree, events: RunEvent[]) {
   const end = run.returned ?? run.end;
   const shown = [run.text, [...lines].findLast((line) => line.kind === "agent")?.text ?? "", ""];
   if (end && !end.truncated && !shown.some((text) => text.trim() === end.finalText.trim())) {
-    lines.add({ key: "end", kind: "agent", text: end.finalText });
+    lines.add({ key: "end", kind: "agent", text: end.finalText, blob: end.finalTextBlob });
   }
   return [...lines];
 }

@@ -47,7 +47,7 @@ export class History {
     let [heard, sliced] = [performance.now(), performance.now()];
     const watchdog = setInterval(() => performance.now() - heard > SILENCE_MS && link.again(), 1000);
     const afterSequence = known ? known.sequence - 1n : 0n;
-    const request = { runId, includeDescendants, afterSequence, includeValues: true, includeStepValues: true };
+    const request = { runId, includeDescendants, afterSequence };
     try {
       if (includeDescendants && this.expected === Infinity) {
         this.expected = Number((await runs.getRun({ runId }, { signal })).sequence);

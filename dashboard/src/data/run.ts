@@ -1,7 +1,7 @@
 // One run, as its events leave it.
 
-import type { JsonObject } from "@bufbuild/protobuf";
 import type { Announced, Queued, RunEnd, RunEvent, Spawned } from "v1/event_pb";
+import type { Payload } from "v1/payload_pb";
 import type { Budget, Error as Fault, RunSpec } from "v1/run_pb";
 import type { Message } from "v1/talk_pb";
 import { Calls } from "./calls";
@@ -19,7 +19,6 @@ export interface Refused {
 export class Run {
   readonly depth: number;
   spec: RunSpec;
-  title: string;
   readonly children: Run[] = [];
   readonly refused: Refused[] = [];
   readonly events: RunEvent[] = [];
@@ -39,7 +38,7 @@ export class Run {
   text = "";
   model: string;
   budget?: Budget;
-  state?: JsonObject;
+  state?: Payload;
   startTime?: number;
   endTime?: number;
   parked?: Fault;
@@ -57,9 +56,12 @@ export class Run {
   ) {
     this.depth = parent ? parent.depth + 1 : 0;
     this.spec = terms.spec!;
-    this.title = this.spec.prompt.slice(0, 200);
     this.model = this.spec.model;
     this.budget = this.spec.budget;
+  }
+
+  get title() {
+    return this.spec.promptBlob?.beginning ?? this.spec.prompt.slice(0, 200);
   }
 
   /** Itself, then its ancestors. */

@@ -10,8 +10,11 @@ import { redraw } from "./redraw";
 
 const CALL_MS = 30_000;
 
+// An app that mounts the dashboard shares its storage, and may have a token of its own there.
+export const TOKEN_KEY = `runtree token ${location.pathname}`;
+
 /** `refusal` is set while the server wants another token. */
-export const access: { token: string; refusal?: string } = { token: sessionStorage.getItem("token") ?? "" };
+export const access: { token: string; refusal?: string } = { token: sessionStorage.getItem(TOKEN_KEY) ?? "" };
 
 const signed: Interceptor = (next) => async (request) => {
   const { token } = access;

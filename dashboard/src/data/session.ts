@@ -4,7 +4,7 @@ import type { GetCallerResponse } from "v1/caller_pb";
 import { keepDraftsOf } from "./drafts";
 import { Link, links, reconnect } from "./link";
 import { redraw } from "./redraw";
-import { access, runs } from "./server";
+import { access, runs, TOKEN_KEY } from "./server";
 
 const BEAT_MS = 2000;
 const PATIENCE_MS = 4000;
@@ -34,14 +34,14 @@ export function connection() {
 export const may = (...scopes: string[]) => scopes.some((scope) => caller?.scopes.includes(scope));
 
 export function signIn(token: string) {
-  sessionStorage.setItem("token", token);
+  sessionStorage.setItem(TOKEN_KEY, token);
   Object.assign(access, { token, refusal: undefined });
   reconnect();
   redraw();
 }
 
 export function signOut() {
-  sessionStorage.removeItem("token");
+  sessionStorage.removeItem(TOKEN_KEY);
   keepDraftsOf();
   location.reload();
 }

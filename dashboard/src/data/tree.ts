@@ -18,6 +18,7 @@ export class Tree {
   root?: Run;
   last?: RunEvent;
   live = 0;
+  hasSandbox = false;
 
   get sequence() {
     return Number(this.last?.sequence ?? 0);
@@ -30,6 +31,7 @@ export class Tree {
   apply(event: RunEvent) {
     const { kind } = (this.last = event);
     const time = ms(event.time);
+    this.hasSandbox ||= Boolean(workspaceOf(event));
     if (kind.case === "spawned") {
       const run = new Run(event.runId, kind.value, time, this.runs.get(event.parentRunId));
       this.runs.set(run.id, run);
@@ -64,18 +66,18 @@ export class Tree {
         run.queued = undefined;
         break;
       case "admitted":
-        [run.state, run.queued] = [kind.value.state ?? run.state, undefined];
+        [run.state, run.queued] = [kind.value.statePayload ?? run.state, undefined];
         break;
       case "started":
         run.startTime ??= time;
         break;
       case "continued": {
         // The events that led to these may have been pruned.
-        const { input, state, usage, totalUsage, budget, startTime } = kind.value;
-        const { prompt = "", params, paramsPayload } = input ?? {};
-        run.spec = { ...run.spec, prompt, params, paramsPayload };
+        const { input, statePayload, usage, totalUsage, budget, startTime } = kind.value;
+        const { prompt = "", promptBlob, params, paramsPayload } = input ?? {};
+        run.spec = { ...run.spec, prompt, promptBlob, params, paramsPayload };
         run.spec.labels = { ...run.spec.labels, ...kind.value.labels };
-        [run.title, run.state, run.startTime] = [prompt.slice(0, 200), state, ms(startTime)];
+        [run.state, run.startTime] = [statePayload, ms(startTime)];
         run.budget = budget ?? run.budget;
         if (usage) add(Object.assign(run.usage, noUsage()), usage);
         if (totalUsage) add(Object.assign(run.total, noUsage()), totalUsage);
@@ -118,7 +120,7 @@ export class Tree {
         run.spec = { ...run.spec, labels: { ...run.spec.labels, ...kind.value.labels } };
         break;
       case "stateChanged":
-        run.state = kind.value;
+        run.state = event.stateChangedPayload;
         break;
       case "modelRequested":
         run.model = kind.value.model;
@@ -159,6 +161,11 @@ export class Tree {
       }
     }
   }
+}
+
+function workspaceOf({ kind }: RunEvent) {
+  if (kind.case === "spawned") return kind.value.fork?.workspaceId;
+  return kind.value && "workspaceId" in kind.value && kind.value.workspaceId;
 }
 
 function refuse(parent: Run, agent: string, title: string, error: Fault) {

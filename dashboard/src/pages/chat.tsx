@@ -10,10 +10,11 @@ import { ms, plain, statusOf } from "../data/values";
 import { costIfAny, fault, when } from "../ui/format";
 import { useSource, useTitle } from "../ui/hooks";
 import { outcomeOf } from "../ui/outcome";
-import { Json, Notice, Status, Waiting } from "../ui/parts";
+import { Notice, Status, Waiting } from "../ui/parts";
 import { Questions } from "../ui/questions";
 import { href, param } from "../ui/route";
 import { inputsOf } from "../ui/schema";
+import { AnswerText, Files, FilesIn, PlainText, Value } from "../ui/value";
 import { Reply } from "./reply";
 
 export function ChatPage({ name }: { name: string }) {
@@ -93,16 +94,30 @@ function Turn({ turn, awaits }: { turn: Summary; awaits?: (topic?: string) => vo
   const isStreaming = !answer && !run.awaitingInput;
   return (
     <article>
-      {run.spec.prompt && <p class="said text">{run.spec.prompt}</p>}
+      {run.spec.prompt && (
+        <div class="said">
+          <PlainText runId={run.id} text={run.spec.prompt} blob={run.spec.promptBlob} />
+        </div>
+      )}
+      {run.spec.files.length > 0 && (
+        <div class="said">
+          <Files runId={run.id} files={run.spec.files} />
+        </div>
+      )}
       {run.spec.params && Object.keys(run.spec.params).length > 0 && (
         <div class="said">
-          <Json of={run.spec.params} />
+          <Value runId={run.id} of={run.spec.paramsPayload!} />
         </div>
       )}
       {lines.map((line) => (
-        <Said key={line.key} line={line} streaming={isStreaming && line === lines.at(-1)} />
+        <Said key={line.key} runId={run.id} line={line} streaming={isStreaming && line === lines.at(-1)} />
       ))}
-      {answer?.structured && !answer.finalText && <Json of={answer.structured} as={plain} />}
+      {answer?.structuredPayload &&
+        (answer.finalText ? (
+          <FilesIn runId={run.id} text={answer.structuredPayload.json} />
+        ) : (
+          <Value runId={run.id} of={answer.structuredPayload} />
+        ))}
       {run.end?.error && <p class="error text">{fault(run.end.error)}</p>}
       <Questions open={latest.open.map((asked) => asked.question)} />
       <About turn={turn} status={run.status} topic={topic} />
@@ -110,17 +125,32 @@ function Turn({ turn, awaits }: { turn: Summary; awaits?: (topic?: string) => vo
   );
 }
 
-function Said({ line: { kind, text, asked }, streaming }: { line: Line; streaming: boolean }) {
-  if (kind === "user") return <p class="said text">{text}</p>;
+function Said({ runId, line, streaming }: { runId: string; line: Line; streaming: boolean }) {
+  const { kind, text, blob, asked } = line;
+  if (kind === "user")
+    return (
+      <div class="said">
+        <PlainText {...{ runId, text, blob }} />
+      </div>
+    );
   if (kind === "tools") return <p class="dim">Tools: {text}</p>;
-  if (!asked?.answer) return <p class={`answer text ${streaming ? "streaming" : ""}`}>{text}</p>;
-  const { value, comment } = asked.answer;
+  if (!asked?.answer)
+    return (
+      <div class="answer">
+        <AnswerText {...{ runId, text, blob, streaming }} />
+      </div>
+    );
+  const { value, valuePayload, comment } = asked.answer;
   const hasPassword = inputsOf(asked.question.schema ?? {}, undefined, "").some(({ kind }) => kind === "password");
   const given = value && !hasPassword ? plain(value) : undefined;
   return (
     <div class="exchange">
       <p class="text">{text}</p>
-      {given !== undefined && <p class="text given">{typeof given === "string" ? given : JSON.stringify(given)}</p>}
+      {typeof given === "string" ? (
+        <p class="text given">{given}</p>
+      ) : (
+        given !== undefined && <Value runId={runId} of={valuePayload!} />
+      )}
       <p class="dim text">{[outcomeOf(asked.question, asked.answer), comment].filter(Boolean).join(": ")}</p>
     </div>
   );

@@ -3,11 +3,12 @@
 import type { ComponentChildren } from "preact";
 import type { GetRunResponse } from "v1/run_service_pb";
 import { runs } from "../data/server";
-import { plain, statusOf, tokensOf } from "../data/values";
+import { statusOf, tokensOf } from "../data/values";
 import { cost, count, duration, fault, reuse } from "../ui/format";
 import { usePolled, useTitle } from "../ui/hooks";
-import { Json, Notice, Status, Waiting } from "../ui/parts";
+import { Notice, Status, Waiting } from "../ui/parts";
 import { href } from "../ui/route";
+import { AnswerText, Value } from "../ui/value";
 
 const ROWS: Record<string, (got: GetRunResponse) => ComponentChildren> = {
   Run: ({ run }) => <a href={href("runs", run!.runId)}>{run!.runId}</a>,
@@ -18,8 +19,9 @@ const ROWS: Record<string, (got: GetRunResponse) => ComponentChildren> = {
   Cost: ({ run }) => cost(run!.totalUsage),
   Reused: ({ result }) => result!.reused && reuse(result!.reused),
   Error: ({ result }) => result!.error && <pre class="error">{fault(result!.error)}</pre>,
-  Answer: ({ result }) => result!.finalText && <pre class="text">{result!.finalText}</pre>,
-  Result: ({ result }) => result!.structured && <Json of={result!.structured} as={plain} />,
+  Answer: ({ run, result }) =>
+    result!.finalText && <AnswerText runId={run!.runId} text={result!.finalText} blob={result!.finalTextBlob} />,
+  Result: ({ run, result }) => result!.structuredPayload && <Value runId={run!.runId} of={result!.structuredPayload} />,
 };
 
 export function ComparePage({ forkId }: { forkId: string }) {

@@ -72,3 +72,23 @@ export function reuse({ runs, calls, saved }: { runs: number; calls: number; sav
   const tokens = count((saved?.inputTokens ?? 0n) + (saved?.outputTokens ?? 0n));
   return `${plural(runs, "run")} and ${plural(calls, "call")}, which saved ${tokens} tokens and ${cost(saved)}`;
 }
+
+export function bytes(size: Amount) {
+  const power = Math.min(3, Math.floor(Math.log2(Math.max(1, Number(size))) / 10));
+  if (!power) return plural(Number(size), "byte");
+  return `${(Number(size) / 1024 ** power).toFixed(1)} ${"KMG"[power - 1]}iB`;
+}
+
+/** A name without the characters that would hide or reorder its others. */
+export const visible = (name: string) => name.replace(/[\p{Cc}\p{Bidi_Control}]/gu, "\ufffd");
+
+/** JSON, or its beginning, on several lines. It is not parsed, so that no number is rounded. */
+export function indented(text: string) {
+  let depth = 0;
+  const line = (change: number) => `\n${"  ".repeat(Math.min(Math.max((depth += change), 0), 20))}`;
+  return text.replace(/"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?$)|\[\]|\{\}|[[\]{},:]|\s+/gs, (token) => {
+    if (token === "[" || token === "{") return token + line(1);
+    if (token === "]" || token === "}") return line(-1) + token;
+    return token === "," ? token + line(0) : token === ":" ? ": " : token.trim();
+  });
+}

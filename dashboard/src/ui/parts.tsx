@@ -6,6 +6,7 @@ import type { Link } from "../data/link";
 import type { Refusal } from "../data/server";
 import { json, words } from "./format";
 import { href } from "./route";
+import { Clipped } from "./text";
 
 export interface Parent {
   children?: ComponentChildren;
@@ -59,7 +60,7 @@ export const Facts = ({ of }: { of: Record<string, ComponentChildren> }) => (
 
 /** Printed once, since the page is drawn again and again. */
 export function Json<T>({ of, as }: { of: T; as?: (value: T) => unknown }) {
-  return <pre>{useMemo(() => json(as ? as(of) : of), [of])}</pre>;
+  return <Clipped text={useMemo(() => json(as ? as(of) : of), [of])} />;
 }
 
 export const pairs = (labels: Record<string, string>) =>

@@ -6,9 +6,10 @@ import type { Image } from "v1/event_pb";
 import type { Error as Fault } from "v1/run_pb";
 import type { Attempt, Call } from "../../data/calls";
 import type { Run } from "../../data/run";
-import { decoded } from "../../data/values";
 import { count, duration, fault, plural, when } from "../../ui/format";
-import { Details, Dot, Json, Section } from "../../ui/parts";
+import { Details, Dot, Section } from "../../ui/parts";
+import { Clipped } from "../../ui/text";
+import { FilesIn, Value } from "../../ui/value";
 import { Transcript } from "./transcript";
 
 const AT_ONCE = 100;
@@ -49,7 +50,7 @@ export function CallView({ run, call, now, open }: { run: Run; call: Call; now: 
   );
   const body = () => (
     <>
-      {kind === "tool" && <pre>{input}</pre>}
+      {kind === "tool" && <Clipped text={input ?? ""} />}
       {attempts.slice(-AT_ONCE).map((attempt) => (
         <AttemptView
           key={`${attempt.sequence}`}
@@ -60,9 +61,14 @@ export function CallView({ run, call, now, open }: { run: Run; call: Call; now: 
         />
       ))}
       {output instanceof Uint8Array ? (
-        <Json of={output} as={decoded} />
+        <Value runId={run.id} of={{ json: new TextDecoder().decode(output), blob: call.blob }} />
       ) : (
-        output && <pre class={state === "failed" ? "error" : ""}>{output}</pre>
+        output && (
+          <>
+            <FilesIn runId={run.id} text={output} />
+            <Clipped class={state === "failed" ? "error" : ""} text={output} />
+          </>
+        )
       )}
       {call.images?.map((image) => (
         <Picture image={image} />

@@ -7,12 +7,12 @@ import { Runner } from "v1/event_pb";
 import { SpawnMode } from "v1/run_pb";
 import type { Run } from "../../data/run";
 import { runs } from "../../data/server";
-import { plain } from "../../data/values";
 import { once, Trigger, useAction } from "../../ui/action";
 import { Composer } from "../../ui/composer";
 import { place } from "../../ui/format";
 import { useDraft } from "../../ui/hooks";
-import { Alert, Check, Details, Dialog, Field, Json, Section } from "../../ui/parts";
+import { Alert, Check, Details, Dialog, Field, Section } from "../../ui/parts";
+import { PlainText, Value } from "../../ui/value";
 import { Mistake, toJson } from "../../ui/typed";
 
 const MAX_MESSAGES = 100;
@@ -107,8 +107,12 @@ export function Messages({ run, off }: { run: Run; off?: string }) {
       {[...run.messages].slice(-MAX_MESSAGES).map(([sequence, { message, read }]) => (
         <div key={`${sequence}`} class="message">
           <span class="dim">{[message?.sender, message?.topic, !read && "unread"].filter(Boolean).join(" · ")}</span>
-          <p class="text">{message?.text}</p>
-          {message?.data && <Json of={message.data} as={plain} />}
+          {message?.textBlob ? (
+            <PlainText runId={run.id} text="" blob={message.textBlob} />
+          ) : (
+            <p class="text">{message?.text}</p>
+          )}
+          {message?.dataPayload && <Value runId={run.id} of={message.dataPayload} />}
         </div>
       ))}
       {isOpen && (

@@ -1,20 +1,23 @@
 // The selected run: what it was asked, what it has said and done, and what that cost.
 
-import { useLayoutEffect, useRef } from "preact/hooks";
 import { type RunEvent, Runner } from "v1/event_pb";
+import type { Payload } from "v1/payload_pb";
 import { SpawnMode } from "v1/run_pb";
 import { QuestionKind, Verdict } from "v1/talk_pb";
 import { failedCall } from "../../data/cause";
 import type { Run } from "../../data/run";
 import type { Asked, Tree } from "../../data/tree";
-import { plain, tokensOf, type Usage } from "../../data/values";
+import { tokensOf, type Usage } from "../../data/values";
 import { cost, count, dollars, duration, fault, reuse, when } from "../../ui/format";
 import { Facts, Json, labelLinks, Meter, Section, Status } from "../../ui/parts";
 import { href } from "../../ui/route";
+import { AnswerText, Files, PlainText, Value } from "../../ui/value";
 import { chatLink } from "../chats";
 import { CallList, CallView, ErrorView } from "./calls";
 import { Controls, Messages } from "./controls";
+import { Changes } from "./diff";
 import { eventJson } from "./log";
+import { TeamGraph } from "./team";
 
 const MAX_LISTED = 100;
 
@@ -61,11 +64,30 @@ export function Detail({
           {run.queued.runId && <a href={href("runs", run.queued.runId)}>That turn</a>}
         </Section>
       )}
+      <TeamGraph run={run} />
       <Spent run={run} />
-      <Text title="Prompt" text={spec.prompt} />
-      {run.text && <Output run={run} />}
-      {answer && answer.finalText !== run.text && <Text title="Answer" text={answer.finalText} />}
-      {answer?.structured && <Data title="Result" of={answer.structured} as={plain} />}
+      <Changes tree={tree} />
+      {spec.prompt && (
+        <Section title="Prompt">
+          <PlainText runId={run.id} text={spec.prompt} blob={spec.promptBlob} />
+        </Section>
+      )}
+      {spec.files.length > 0 && (
+        <Section title="Files">
+          <Files runId={run.id} files={spec.files} />
+        </Section>
+      )}
+      {run.text && (
+        <Section title="Output">
+          <AnswerText runId={run.id} text={run.text} streaming={run.status === "running"} />
+        </Section>
+      )}
+      {answer?.finalText && answer.finalText !== run.text && (
+        <Section title="Answer">
+          <AnswerText runId={run.id} text={answer.finalText} blob={answer.finalTextBlob} />
+        </Section>
+      )}
+      <Data title="Result" run={run} of={answer?.structuredPayload} />
       <Messages run={run} off={off} />
       {run.refused.length > 0 && (
         <Section title="Refused children">
@@ -80,9 +102,13 @@ export function Detail({
       {(["model", "tool", "step"] as const).map((kind) => (
         <CallList key={kind} {...{ run, kind, now }} />
       ))}
-      {event && <Data title={`Event ${event.sequence}`} of={event} as={eventJson} />}
-      {run.state && <Data title="State" of={run.state} />}
-      {spec.params && <Data title="Params" of={spec.params} />}
+      {event && (
+        <Section title={`Event ${event.sequence}`}>
+          <Json of={event} as={eventJson} />
+        </Section>
+      )}
+      <Data title="State" run={run} of={run.state} />
+      <Data title="Params" run={run} of={spec.paramsPayload} />
       <About run={run} now={now} />
     </>
   );
@@ -95,31 +121,12 @@ const Text = ({ title, text }: { title: string; text: string }) =>
     </Section>
   ) : null;
 
-const Data = <T,>({ title, ...json }: { title: string; of: T; as?: (value: T) => unknown }) => (
-  <Section title={title}>
-    <Json {...json} />
-  </Section>
-);
-
-/** It follows the text down, unless the reader has scrolled up. Text is appended, so that a selection in it survives. */
-function Output({ run }: { run: Run }) {
-  const box = useRef<HTMLPreElement>(null);
-  const shown = useRef("");
-  useLayoutEffect(() => {
-    const element = box.current!;
-    const follows = !run.end && element.scrollHeight - element.scrollTop - element.clientHeight < 20;
-    if (shown.current && run.text.startsWith(shown.current))
-      (element.firstChild as globalThis.Text).appendData(run.text.slice(shown.current.length));
-    else element.textContent = run.text;
-    shown.current = run.text;
-    if (follows) element.scrollTop = element.scrollHeight;
-  }, [run.text]);
-  return (
-    <Section title="Output">
-      <pre ref={box} class={`text ${run.status === "running" ? "streaming" : ""}`} />
+const Data = ({ title, run, of }: { title: string; run: Run; of?: Payload }) =>
+  of ? (
+    <Section title={title}>
+      <Value runId={run.id} of={of} />
     </Section>
-  );
-}
+  ) : null;
 
 function closed({ question, answer }: Asked) {
   const verdict = [Verdict[answer!.verdict]?.toLowerCase(), answer!.user].filter(Boolean).join(" by ");
@@ -127,7 +134,7 @@ function closed({ question, answer }: Asked) {
     <div key={question.questionId} class="message">
       <p class="text">{question.text}</p>
       <span class="dim text">{[verdict, answer!.comment].filter(Boolean).join(": ")}</span>
-      {answer!.value && <Json of={answer!.value} as={plain} />}
+      {answer!.valuePayload && <Value runId={question.runId} of={answer!.valuePayload} />}
     </div>
   );
 }

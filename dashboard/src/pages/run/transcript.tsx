@@ -5,6 +5,7 @@ import { runs } from "../../data/server";
 import { count, json } from "../../ui/format";
 import { usePolled } from "../../ui/hooks";
 import { Details, Dialog, Waiting } from "../../ui/parts";
+import { Clipped } from "../../ui/text";
 
 export function Transcript({ runId, sequence, close }: { runId: string; sequence: bigint; close: () => void }) {
   const { value: call, link } = usePolled(
@@ -50,6 +51,6 @@ const Block = ({ title, text }: { title: string; text?: string }) =>
   text ? (
     <div>
       <p class="dim">{title}</p>
-      <pre>{text}</pre>
+      <Clipped text={text} />
     </div>
   ) : null;

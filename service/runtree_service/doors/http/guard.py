@@ -10,8 +10,22 @@ from runtree.errors import RuntreeError, refusal
 from runtree_service.api.auth import is_loopback
 from runtree_service.settings import Settings
 
+POLICY = [
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "connect-src 'self'",
+    "img-src 'self' data:",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    # No text can become HTML or a script, but for the addresses of the dashboard's own workers.
+    "require-trusted-types-for 'script'",
+    "trusted-types workers",
+]
 HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "Content-Security-Policy": "; ".join(POLICY),
+    "X-DNS-Prefetch-Control": "off",  # Or a link in an answer is looked up before anybody follows it.
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }

@@ -1,0 +1,93 @@
+// A run's values: text or JSON, with the files that it names. A large one is loaded when it is asked for.
+
+import type { ComponentChildren } from "preact";
+import { useMemo, useState } from "preact/hooks";
+import type { Blob as Large, Payload } from "v1/payload_pb";
+import { filesIn, readFile, save, type Stored } from "../data/files";
+import { useAction } from "./action";
+import { bytes, indented, visible } from "./format";
+import { Markdown } from "./markdown";
+import { Alert } from "./parts";
+import { Clipped, useMore } from "./text";
+
+interface Given {
+  /** A run whose tree has the value. */
+  runId: string;
+  text: string;
+  /** If it is set, `text` is not the value. */
+  blob?: Large;
+}
+
+export const PlainText = (given: Given) => <Whole {...given} show={(text) => <Clipped text={text} class="text" />} />;
+
+export const AnswerText = ({ streaming, ...given }: Given & { streaming?: boolean }) => (
+  <Whole {...given} show={(text) => <Markdown text={text} streaming={streaming} />} />
+);
+
+export function Value({ runId, of: { json, blob } }: { runId: string; of: Pick<Payload, "json" | "blob"> }) {
+  const show = (text: string) => (
+    <>
+      <FilesIn runId={runId} text={text} />
+      <Clipped text={text} format={/^\s*[[{"]/.test(text) ? indented : undefined} />
+    </>
+  );
+  return <Whole {...{ runId, blob, show }} text={json} name="value.json" />;
+}
+
+type Showing = Given & { show: (text: string) => ComponentChildren; name?: string };
+
+const Whole = (props: Showing) =>
+  props.blob ? <OnDemand key={props.blob.fileId} {...props} blob={props.blob} /> : <>{props.show(props.text)}</>;
+
+function OnDemand({ runId, blob, show, name = "text.txt" }: Showing & { blob: Large }) {
+  const [text, setText] = useState<string>();
+  const action = useAction();
+  if (text !== undefined) return <>{show(text)}</>;
+  const load = () => action.run("load it", async () => setText(await (await readFile(runId, blob.fileId)).text()));
+  return (
+    <div class="large">
+      <pre class="dim">{blob.beginning}…</pre>
+      <div class="offers">
+        <button class="link" aria-busy={action.busy} onClick={load}>
+          Show all {bytes(blob.size)}
+        </button>
+        <Download name={name} read={() => readFile(runId, blob.fileId)} />
+      </div>
+      <Alert>{action.error}</Alert>
+    </div>
+  );
+}
+
+export function FilesIn({ runId, text }: Given) {
+  return <Files runId={runId} files={useMemo(() => filesIn(text), [text])} />;
+}
+
+export function Files({ runId, files }: { runId: string; files: Stored[] }) {
+  const [shown, more] = useMore(files.length, 20, "files");
+  if (!files.length) return null;
+  return (
+    <ul class="files">
+      {files.slice(0, shown).map(({ fileId, name, size }) => (
+        <li key={fileId + name}>
+          <bdi>{visible(name) || "No name"}</bdi>
+          <span class="dim">{bytes(size)}</span>
+          <Download name={name || fileId} read={() => readFile(runId, fileId)} />
+        </li>
+      ))}
+      {more && <li>{more}</li>}
+    </ul>
+  );
+}
+
+export function Download({ name, read }: { name: string; read: () => Promise<Blob> }) {
+  const action = useAction();
+  const download = () => action.run("download it", async () => save(name, await read()));
+  return (
+    <>
+      <button class="link" aria-label={`Download ${visible(name)}`} aria-busy={action.busy} onClick={download}>
+        Download
+      </button>
+      <Alert>{action.error}</Alert>
+    </>
+  );
+}
