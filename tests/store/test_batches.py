@@ -138,6 +138,7 @@ async def test_a_call_that_is_cancelled_before_its_batch_is_never_sent(sqlite, p
 
 
 @pytest.mark.parametrize(("model", "limit"), [("chat", "count"), ("chat", "bytes"), ("messages", "bytes")])
+@slow
 async def test_a_batch_that_is_too_large_is_split(sqlite, provider, monkeypatch, model, limit):
     provider.script, word = lambda request: "Done.", "x" * 10_000
     provider.limits = dict.fromkeys(provider.limits, (2, 10**9) if limit == "count" else (9, 28_000))
@@ -239,6 +240,7 @@ async def test_a_request_that_is_always_refused_ends_its_run(sqlite, provider):
     assert ["response_format" in request.body for request in provider.requests] == [True, False]
 
 
+@slow
 async def test_a_fallback_with_a_batch_api_takes_over_through_a_rest(sqlite, provider):
     provider.script = lambda r: "Spare." if "anthropic-version" in r.headers else Reply(status=500)
     settings, provider.holds = provider.settings(), True
@@ -254,6 +256,7 @@ async def test_a_fallback_with_a_batch_api_takes_over_through_a_rest(sqlite, pro
     assert len(provider.requests) == 2
 
 
+@slow
 async def test_a_message_and_a_pause_wait_for_the_reply_and_files_are_sent_once(sqlite, provider):
     provider.script, provider.holds = lambda request: request.said("user")[-1][-5:], True
     async with serve(sqlite, provider) as client:
@@ -280,6 +283,7 @@ async def test_time_in_a_batch_or_behind_one_does_not_use_up_the_default_wall_li
         assert (await run.result()).final_text == "Done. Done."
 
 
+@slow
 async def test_a_tree_rests_while_some_of_its_calls_wait_for_room_behind_a_batch(sqlite, provider):
     provider.holds = True
     async with serve(sqlite, provider) as client:
