@@ -35,6 +35,12 @@ export function SignIn() {
   if (caller) {
     return (
       <Dialog title="Sign in again" close={() => access.refusal !== undefined && signOut()}>
+        {!access.token && (
+          <>
+            <p>If you came here through an app, sign in to it again in another tab. This page keeps what you typed.</p>
+            <button onClick={() => signIn("")}>I have signed in</button>
+          </>
+        )}
         {form}
       </Dialog>
     );

@@ -15,6 +15,7 @@ import { AnswerText, Files, PlainText, Value } from "../../ui/value";
 import { chatLink } from "../chats";
 import { CallList, CallView, ErrorView } from "./calls";
 import { Controls, Messages } from "./controls";
+import { Decisions } from "./decisions";
 import { Changes } from "./diff";
 import { eventJson } from "./log";
 import { TeamGraph } from "./team";
@@ -65,6 +66,7 @@ export function Detail({
         </Section>
       )}
       <TeamGraph run={run} />
+      <Decisions run={run} />
       <Spent run={run} />
       <Changes tree={tree} />
       {spec.prompt && (
