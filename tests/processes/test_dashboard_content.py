@@ -1,6 +1,7 @@
 """Answers, files, large values, changes and teams, in Chromium, on a dashboard that an app has mounted."""
 
 import json
+from itertools import pairwise
 
 import pytest
 from playwright.sync_api import expect
@@ -14,6 +15,11 @@ from tests.support.provider import Reply
 pytest_plugins = ["tests.support.browser", "tests.support.site"]
 
 PHONE = {"width": 360, "height": 740}
+# Stands in for a text that the parser never finishes.
+STALL = """addEventListener("message", (event) => {
+  if (event.data === "**endless**") event.stopImmediatePropagation(), postMessage("begun");
+});
+"""
 REPORT = """# Stock
 
 It is **low** &amp; falling: see [the report](https://shop.test/r?a=1&b=2), and `a < b`.
@@ -91,14 +97,19 @@ def test_an_answer_is_drawn_as_it_streams_and_its_plain_text_is_a_key_away(app, 
     assert fits(tab)
 
 
-def test_an_answer_that_is_too_much_to_draw_stays_plain_and_holds_up_no_other(app, visit, tab):
-    hard = [">" * 20_000 + " deep", "*a* " * 10_000, "[a](" * 15_000 + "*a " * 1000]
-    for text in [*hard, "**last**"]:
+def test_an_answer_that_is_too_much_to_draw_stays_plain_and_later_ones_are_drawn(app, visit, window, tab):
+    worker = http.ask(app, "GET", "../markdown.js").text
+    window.route(
+        "**/markdown.js", lambda route: route.fulfill(body=STALL + worker, content_type="text/javascript")
+    )
+    hard = [">" * 20_000 + " deep", "*a* " * 10_000, "**endless**"]
+    for text in hard:
         finish(app, "say", text, conversation="hard")
     visit("chats/hard")
     answers = tab.locator(".answer")
+    expect(answers).to_have_count(3)
+    finish(app, "say", "**last**", conversation="hard")
     expect(answers.last.locator("strong")).to_have_text("last")
-    expect(answers.locator("pre")).to_have_count(3)
     assert answers.locator("pre").all_text_contents() == hard
 
 
@@ -142,7 +153,7 @@ def test_a_trees_changes_are_shown_as_of_the_sliders_event(app, visit, tab):
     tab.set_viewport_size(PHONE)
     visit(f"runs/{run_id}")
     button(tab, "Show the tree's changes").press("Enter")
-    files = ["emptynew", "logo.binnewbinary", "stock.py +1 −1", "é b.txtnew +1 −0"]
+    files = ["emptynew", "logo.binnewbinary", "stock.py +1 -1", "é b.txtnew +1 -0"]
     expect(tab.locator(".changed")).to_have_text(files)
     expect(tab.locator(".added code")).to_have_text(["+    return stock > 0", "+hi"])
     expect(tab.locator(".removed > *")).to_have_text(["2", "", "-    return stock > 1"])
@@ -155,7 +166,7 @@ def test_a_trees_changes_are_shown_as_of_the_sliders_event(app, visit, tab):
     visit(f"runs/{run_id}?at={edited}")
     expect(part(tab, f"Event {edited}")).to_be_attached()
     button(tab, "Show the tree's changes").click()
-    expect(tab.locator(".changed")).to_have_text(["stock.py +1 −1"])
+    expect(tab.locator(".changed")).to_have_text(["stock.py +1 -1"])
 
 
 def test_a_teams_graph_follows_its_run_and_the_slider(app, visit, tab):
@@ -188,7 +199,7 @@ def test_a_teams_graph_follows_its_run_and_the_slider(app, visit, tab):
 def test_a_large_team_is_drawn_and_a_state_that_only_looks_like_one_is_not(app, visit, tab):
     names = [f"state {n} {'x' * 200}" for n in range(100)]
     states = [{"name": name, "kind": "ask", "agents": []} for name in names]
-    edges = [{"from": a, "to": b} for a, b in zip(names, names[1:], strict=False)]
+    edges = [{"from": a, "to": b} for a, b in pairwise(names)]
     graph = {"start": names[0], "states": states, "edges": edges}
     team = {"state": names[70], "visits": dict.fromkeys(names, 1), "graph": graph}
     visit(f"runs/{finish(app, 'keep', params={'team': team})}")
@@ -217,7 +228,7 @@ def test_the_page_keeps_to_its_path_leaves_the_apps_storage_alone_and_outlasts_i
 ):
     window.failed_loads += ["401"]
     run_id = finish(app, "say", "**hello**", conversation="links")
-    window.add_init_script("sessionStorage.token = 'the app’s'; localStorage.theme = 'sepia'")
+    window.add_init_script("sessionStorage.token = 'theirs'; localStorage.theme = 'sepia'")
     app.asked.clear()
     visit("chats/links")
     expect(tab.locator(".answer strong")).to_have_text("hello")
@@ -247,7 +258,8 @@ def test_nothing_that_an_agent_or_a_user_wrote_runs_or_is_fetched(app, visit, wi
             f'<svg xmlns="http://www.w3.org/2000/svg" onload="alert(1)"><image href="{bait}"/></svg>',
             f"<script>alert(1)</script><iframe src={bait}></iframe><style>@import '{bait}';</style>",
             f"**bold** ![a]({bait}) ![b][c] ![d](data:image/svg+xml,x) &lt;img src=bait&gt;",
-            "[e](javascript:alert(1)) [f](JaVa&#115;cript:alert(1)) <javascript:alert(1)> [g](data:text/html,x)",
+            "[e](javascript:alert(1)) [f](JaVa&#115;cript:alert(1)) <javascript:alert(1)>",
+            "[g](data:text/html,x)",
             f'[h](bait) [i](//127.0.0.1/bait) [j]({bait} "\\" onfocus=alert(1) autofocus")',
             f"```{short}\n{short}\n```\n\n| {short} |\n|-|\n| {short} |\n\n[c]: {bait}",
         ]

@@ -70,11 +70,13 @@ def by_cookie(request):
 
 @contextmanager
 def mounted_site(folder, provider):
-    """Ann may come with the app's cookie or with a token. `asked` has each path that the app was asked for."""
+    """Ann comes with the app's cookie or with a token. `asked` has each path that the app was asked for."""
     settings = sandbox.settings(folder, provider)
     (folder / "agents/blog.team.yaml").write_text(TEAM)
     (folder / "project/stock.py").write_text("def left(stock):\n    return stock > 1\n")
-    tokens = [{"sha256": sha256(TOKEN.encode()).hexdigest(), "tenant": "acme", "user": "ann", "scopes": SCOPES}]
+    tokens = [
+        {"sha256": sha256(TOKEN.encode()).hexdigest(), "tenant": "acme", "user": "ann", "scopes": SCOPES}
+    ]
     settings |= {"db": f"sqlite:///{folder}/runtree.db", "caller": by_cookie, "tokens": tokens}
     app, asked, ready = Starlette(), [], Future()
 
@@ -82,7 +84,9 @@ def mounted_site(folder, provider):
         asked.append(scope["path"])
         await app(scope, receive, send)
 
-    server = uvicorn.Server(uvicorn.Config(noting, lifespan="off", log_config=None, timeout_graceful_shutdown=1))
+    server = uvicorn.Server(
+        uvicorn.Config(noting, lifespan="off", log_config=None, timeout_graceful_shutdown=1)
+    )
 
     async def serve(listener):
         try:

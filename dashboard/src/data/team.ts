@@ -33,18 +33,17 @@ const object = (checks: Record<string, Check>) => (value: unknown) =>
   is("object")(value) && Object.entries(checks).every(([key, check]) => check((value as typeof checks)[key]));
 
 const text = is("string");
-const state = object({ name: text, kind: text, agents: list(text, Infinity), max_visits: maybe(is("number")) });
-const edge = object({ from: text, to: text, if: maybe(text), on_error: maybe(is("boolean")) });
+const isState = object({ name: text, kind: text, agents: list(text, Infinity), max_visits: maybe(is("number")) });
+const isEdge = object({ from: text, to: text, if: maybe(text), on_error: maybe(is("boolean")) });
 const isTeam = object({
   state: text,
   visits: is("object"),
-  graph: object({ start: text, states: list(state, MAX_STATES), edges: list(edge, MAX_EDGES) }),
+  graph: object({ start: text, states: list(isState, MAX_STATES), edges: list(isEdge, MAX_EDGES) }),
 });
 
-export function teamIn(json: string) {
-  if (!json.includes('"team"')) return;
-  const { team } = JSON.parse(json) as { team: Team };
-  if (!isTeam(team)) return;
+export function teamIn(state: unknown) {
+  if (!object({ team: isTeam })(state)) return;
+  const { team } = state as { team: Team };
   const { start, states, edges } = team.graph;
   const names = new Set(states.map(({ name }) => name));
   const isKnown = [team.state, start, ...edges.flatMap(({ from, to }) => [from, to])].every((name) => names.has(name));

@@ -18,8 +18,10 @@ export function plain({ kind }: Value): JsonValue {
 }
 
 /** A step's value is in its agent's own encoding, which is JSON for ours. */
-export function decoded(bytes: Uint8Array): JsonValue {
-  const text = new TextDecoder().decode(bytes);
+export const decoded = (bytes: Uint8Array) => parsed(new TextDecoder().decode(bytes));
+
+/** The text itself, if it is not JSON. */
+export function parsed(text: string): JsonValue {
   try {
     return JSON.parse(text) as JsonValue;
   } catch {

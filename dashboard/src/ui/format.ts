@@ -86,9 +86,9 @@ export const visible = (name: string) => name.replace(/[\p{Cc}\p{Bidi_Control}]/
 export function indented(text: string) {
   let depth = 0;
   const line = (change: number) => `\n${"  ".repeat(Math.min(Math.max((depth += change), 0), 20))}`;
-  return text.replace(/"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?$)|\[\]|\{\}|[[\]{},:]|\s+/gs, (token) => {
+  return text.replace(/"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?$)|\[\]|\{\}|[[\]{}]|[,:] ?/gs, (token) => {
     if (token === "[" || token === "{") return token + line(1);
     if (token === "]" || token === "}") return line(-1) + token;
-    return token === "," ? token + line(0) : token === ":" ? ": " : token.trim();
+    return token[0] === "," ? `,${line(0)}` : token[0] === ":" ? ": " : token;
   });
 }

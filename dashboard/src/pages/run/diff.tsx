@@ -81,7 +81,7 @@ function ChangedFiles({ files }: { files: ReturnType<typeof read> }) {
         ))}
         {lines.length > 0 && (
           <span class="dim" title={`${plural(added, "line")} added, ${count(removed)} removed`}>
-            {` +${count(added)} −${count(removed)}`}
+            {` +${count(added)} -${count(removed)}`}
           </span>
         )}
       </>

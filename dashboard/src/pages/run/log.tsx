@@ -74,7 +74,7 @@ function summarise({ kind, callLabel }: RunEvent, tree: Tree): string {
   const few = <T,>(items: T[], say: (item: T) => string) => items.slice(0, 20).map(say).join(", ");
   switch (kind.case) {
     case "spawned":
-      return kind.value.spec?.prompt ?? "";
+      return kind.value.spec?.promptBlob?.beginning ?? kind.value.spec?.prompt ?? "";
     case "announced":
       return `${kind.value.held ? "held: " : ""}${estimate(kind.value.estimate)}`;
     case "childFinished":
@@ -99,12 +99,12 @@ function summarise({ kind, callLabel }: RunEvent, tree: Tree): string {
         .filter(Boolean)
         .join(" by ");
     case "messageArrived":
-      return `${kind.value.message?.sender}: ${kind.value.message?.text}`;
+      return `${kind.value.message?.sender}: ${kind.value.message?.textBlob?.beginning ?? kind.value.message?.text}`;
     case "usageReported":
     case "usageSaved":
       return `${count(kind.value.inputTokens)} in · ${count(kind.value.outputTokens)} out · ${cost(kind.value)}`;
     case "stateChanged":
-      return few(Object.keys(kind.value), String);
+      return "@omitted" in kind.value ? "a large value" : few(Object.keys(kind.value), String);
     case "labelled":
       return few(Object.entries(kind.value.labels), (label) => label.join("="));
     case "claimed":
@@ -139,7 +139,11 @@ function summarise({ kind, callLabel }: RunEvent, tree: Tree): string {
     case "failed":
     case "cancelled":
     case "timedOut":
-      return fault(kind.value.error) || kind.value.finalText || kind.value.stopReason;
+      return (
+        fault(kind.value.error) ||
+        (kind.value.finalTextBlob?.beginning ?? kind.value.finalText) ||
+        kind.value.stopReason
+      );
     default:
       return callLabel;
   }

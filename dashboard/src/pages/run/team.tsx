@@ -4,6 +4,7 @@ import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { readFile } from "../../data/files";
 import type { Run } from "../../data/run";
 import { type Edge, type State, type Team, teamIn } from "../../data/team";
+import { parsed } from "../../data/values";
 import { count, place, plural } from "../../ui/format";
 import { usePolled } from "../../ui/hooks";
 import { useOffloaded } from "../../ui/offloaded";
@@ -26,7 +27,7 @@ export function TeamGraph({ run }: { run: Run }) {
   const loaded = usePolled([fileId], read, undefined, () => true).value;
   const last = useRef("");
   last.current = fileId ? (loaded ?? last.current) : json;
-  const team = useMemo(() => teamIn(last.current), [last.current]);
+  const team = useMemo(() => teamIn(parsed(last.current)), [last.current]);
   return team ? <Drawn run={run} team={team} isStale={Boolean(fileId) && !loaded} /> : null;
 }
 
@@ -83,7 +84,10 @@ function Drawn({ run, team, isStale }: { run: Run; team: Team; isStale: boolean 
 }
 
 function useLayout({ graph }: Team) {
-  const shape = useMemo(() => JSON.stringify(graph), [graph]);
+  const shape = useMemo(
+    () => JSON.stringify(graph, ["states", "name", "edges", "from", "to", "if", "on_error"]),
+    [graph],
+  );
   const input = useMemo(() => {
     const position = new Map(graph.states.map(({ name }, n) => [name, n]));
     const arrows = graph.edges.map((edge) => ({
