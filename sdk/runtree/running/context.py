@@ -1,18 +1,16 @@
 """What an agent's code can do."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import datetime
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Unpack, overload
+from typing import TYPE_CHECKING, Any, NoReturn, overload
 from uuid import UUID
 
-from runtree.agents import decisions, talk
-from runtree.agents.decisions import DecideOptions, Decision, Questions
-from runtree.agents.definitions import CodeAgent, In
+from runtree.agents import talk
 from runtree.agents.policies import Policy, Step, backoff, marks_of
-from runtree.agents.results import Child, Out, Result, in_order, never_started, to_result
-from runtree.agents.specs import NO_PROMPT, Mode, Options, Spec, When, duration, poll_request, spawn_request
+from runtree.agents.results import Out
+from runtree.agents.specs import duration
 from runtree.agents.talk import Message
 from runtree.errors import from_proto, refusal
 from runtree.replay import draws, exceptions, old_digests, passages
@@ -21,8 +19,8 @@ from runtree.replay.calls import QUESTION, Call, arguments_of
 from runtree.replay.journal import Journal
 from runtree.replay.old_digests import OldDigest
 from runtree.replay.open_passages import innermost
+from runtree.running.context_children import Children
 from runtree.running.continuing import ContinueAsNew, require_may_continue
-from runtree.running.defaults import keep_made_fields
 from runtree.running.records import record_of
 from runtree.running.relay import Relay
 from runtree.runs import PATCH
@@ -41,21 +39,20 @@ if TYPE_CHECKING:
     from pydantic import SecretStr
 
 
-class Context(Transparent):
+class Context(Children, Transparent):
     """One run's way to the world. After a crash the code runs again from the top, and each call
     that is already recorded returns what it returned before. So do all I/O inside `step`."""
 
     def __init__(self, journal: Journal, deps: Any = None) -> None:
+        super().__init__(journal)
         self.run_id = journal.scope.run_id
         self.deps = journal.digester.deps = deps
         self.is_continuing = False
-        self._journal = journal
         self._relay = Relay(journal)
         self._labelled: Labelled | None = None
         self._times_kept = 0
         self._draws_in_step: dict[int, int] = {}
         self._patches: dict[str, bool] = {}
-        self._shapes: dict[str, Shape | None] = {}  # Of each child's value.
 
     @cached_property
     def params(self) -> dict[str, Any]:
@@ -89,119 +86,6 @@ class Context(Transparent):
     @cached_property
     def _state(self) -> dict[str, Any]:
         return with_files(self._journal.assignment.state_payload.json) or {}
-
-    @overload
-    async def spawn(
-        self,
-        agent: str | CodeAgent[In, Out],
-        prompt: In = ...,
-        *,
-        mode: Literal["wait", "inline"] = ...,
-        **o: Unpack[Options],
-    ) -> Result[Out]: ...
-    @overload
-    async def spawn(
-        self,
-        agent: str | CodeAgent[In, Out],
-        prompt: In = ...,
-        *,
-        mode: Literal["poll", "detach"],
-        **o: Unpack[Options],
-    ) -> Child[Out]: ...
-    async def spawn(
-        self, agent: str | CodeAgent, prompt: Any = NO_PROMPT, *, mode: Mode = "wait", **o: Unpack[Options]
-    ) -> Result | Child:
-        """Spawns one child. Raises if it is refused; a child that fails is a result like any other."""
-        child: Result | Child = (await self.spawn_many(agent, [prompt], mode=mode, **o))[0]
-        if child.error and not child.run_id:
-            raise child.error
-        return child
-
-    @overload
-    async def spawn_many(
-        self,
-        agent: str | CodeAgent[In, Out] | Sequence[Spec[Out]],
-        prompts: Sequence[In] = ...,
-        *,
-        mode: Literal["wait", "inline"] = ...,
-        max_concurrency: int = ...,
-        **options: Unpack[Options],
-    ) -> list[Result[Out]]: ...
-    @overload
-    async def spawn_many(
-        self,
-        agent: str | CodeAgent[In, Out] | Sequence[Spec[Out]],
-        prompts: Sequence[In] = ...,
-        *,
-        mode: Literal["poll", "detach"],
-        max_concurrency: int = ...,
-        **options: Unpack[Options],
-    ) -> list[Child[Out]]: ...
-    async def spawn_many(
-        self,
-        agent: str | CodeAgent | Sequence[Spec],
-        prompts: Sequence[Any] = (),
-        *,
-        mode: Mode = "wait",
-        max_concurrency: int = 0,
-        **options: Unpack[Options],
-    ) -> list[Any]:
-        """Spawns a batch: one agent with many prompts, or one `Spec` per child.
-
-        Returns a `Result` (wait, inline) or a `Child` (poll, detach) for each, refused ones included.
-        If a cap would refuse any, it starts none and raises `LimitExceeded`.
-        """
-        if isinstance(prompts, str) or (not isinstance(agent, str | CodeAgent) and (prompts or options)):
-            raise TypeError("spawn_many takes an agent and a list of prompts, or only a list of Spec")
-        if isinstance(agent, str | CodeAgent):
-            agent = [Spec(agent, prompt, **options) for prompt in prompts]
-        specs = agent
-        if not specs:
-            return []
-        self._refuse_inside_step()
-        if mode in ("poll", "detach"):
-            passages.refuse_inside(f"a {mode} spawn")
-        await keep_made_fields(specs, self._journal)
-        names = ", ".join(dict.fromkeys(spec.proto.agent for spec in specs))
-        action = Action(spawn=spawn_request(specs, mode, max_concurrency))
-        outcome = await self._call(f"a {mode} spawn of {len(specs)} ({names[:100]})", action)
-        answers: list[Result | Child] = []
-        for spec, child in zip(specs, outcome.spawn.children, strict=False):
-            self._shapes[child.child_run_id] = spec.gives
-            error = from_proto(child.error) if child.HasField("error") else None
-            if mode in ("poll", "detach"):
-                answers.append(Child(child.child_run_id, child.deduplicated, error))
-            else:
-                answers.append(never_started(error) if error else to_result(child.result, spec.gives))
-        return answers
-
-    async def poll(
-        self,
-        children: Sequence[Child[Out]] | None = None,
-        *,
-        timeout: float | None = None,
-        return_when: When = "all",
-    ) -> list[Result[Out]]:
-        """Waits for children (default: all in poll mode), and returns their results in the order asked.
-
-        One that has not ended by then has only its `run_id` and `status`, and goes on.
-        """
-        passages.refuse_inside("ctx.poll")
-        run_ids = [child.run_id for child in children or () if child.run_id]
-        results = []
-        if run_ids or children is None:
-            outcome = await self._call("a poll", Action(poll=poll_request(run_ids, timeout, return_when)))
-            results = in_order(outcome.poll, run_ids, self._shapes)
-        if children is None:
-            return results
-        started = iter(results)
-        return [next(started) if child.run_id else never_started(child.error) for child in children]
-
-    async def cancel(self, children: Sequence[Child[Any]]) -> None:
-        """Cancels those of these children that have not ended, and waits until they have cleaned up."""
-        passages.refuse_inside("ctx.cancel")
-        if run_ids := [child.run_id for child in children if child.run_id]:
-            await self._call("a cancel", Action(cancel_children=poll_request(run_ids, None, "all")))
 
     @overload
     async def step(
@@ -294,15 +178,6 @@ class Context(Transparent):
         if schema is not None:
             ask.schema_payload.CopyFrom(object_payload(schema, "schema"))
         return talk.value_of((await self._call(QUESTION, Action(ask=ask))).answer)
-
-    async def decide(
-        self, data: object, asked: Questions, /, **o: Unpack[DecideOptions]
-    ) -> dict[str, Decision]:
-        """Answers each question about the data, with probabilities. Below `min_confidence` a person does."""
-        batch = await self.spawn_many(
-            [decisions.spec_of(data, asked, o)], max_concurrency=1
-        )  # So it may queue.
-        return decisions.read(batch[0])
 
     async def secret(self, name: str) -> "SecretStr":
         """The user's secret, or else the tenant's. If there is none it asks, and waits until one is put."""

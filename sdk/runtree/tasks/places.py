@@ -28,9 +28,8 @@ class Place:
         self.seed, self.drawn = "", 0  # Of its random values since that call.
         self.time = ""  # The last that it drew.
         frame = getattr(work, "cr_frame", None)
-        if (
-            parent and frame and frame.f_globals.get("__name__") != "runtree.running.context"
-        ):  # Those draw nothing.
+        # The methods of `ctx` draw nothing.
+        if parent and frame and not frame.f_globals.get("__name__", "").startswith("runtree.running.context"):
             # Lists and the like are often shared, and filled in the order that branches run.
             given = [each for each in frame.f_locals.items() if each[0] not in frame.f_code.co_freevars]
             parent._unnamed.append((self, [it for it in given if not isinstance(it[1], list | set | dict)]))
