@@ -50,6 +50,7 @@ def says_yes(confidence):
     return lambda _: Reply("Yes", logprobs=[("Yes", {"Yes": confidence, "No": 1 - confidence})])
 
 
+@pytest.mark.timeout(300)
 async def test_calibrate_fits_on_one_half_and_what_it_prints_is_used(sqlite, tmp_path):
     (question := tmp_path / "even.yaml").write_text("question: >\n  Is it so?\n")
     rows = [f"case {n},{'no' if n % 4 == 0 else 'yes'}" for n in range(80)]
@@ -73,6 +74,13 @@ async def test_calibrate_fits_on_one_half_and_what_it_prints_is_used(sqlite, tmp
             result = await client.run(DECIDER, params={"data": "new", "questions": questions})
         decision = result.structured["any name"]
         assert decision["calibrated"] and 0.6 < decision["confidence"] < 0.9
+
+        limit, spent = report["cost_micros"] * 3 // 4, provider.ledger[2]
+        done = calibrate("--json", "--max-cost-micros", limit)
+        assert "the budget ran out after" in done.stderr and json.loads(done.stdout)["left_out"] >= 20
+        assert provider.ledger[2] - spent <= limit
+        done = calibrate("--max-tokens", 1)
+        assert done.returncode == 2 and "after 0 of 80 cases, and 40 are needed" in done.stderr
 
         provider.script = says_yes(report["after"]["accuracy"])  # Just right for the held-out cases.
         done = calibrate()

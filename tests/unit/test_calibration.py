@@ -89,6 +89,8 @@ def test_answers_are_read_as_their_question_has_them(saved):
     [
         ("question: Which?\n\nchoises: [a, b]", "3: choises: unknown key: did you mean `choices`"),
         ("question: Which?\nchoices: [a, b\n", "3: expected"),
+        ("question: Is it about issue #12?", "1: YAML cuts this text"),
+        ("question: a\nquestion: b", "2: 'question' is already given"),
         ("Is it?", "1: begin with `question:`"),
     ],
 )

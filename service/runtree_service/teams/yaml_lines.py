@@ -26,8 +26,8 @@ class BadYaml(Exception):
 
 
 class Document:
-    def __init__(self, text: str) -> None:
-        self._text, self._chars = text, 0
+    def __init__(self, text: str, all_text: bool = False) -> None:
+        self._text, self._all_text, self._chars = text, all_text, 0
         self._lines: dict[Place, int] = {(): 1}
         if len(text) > MAX_CHARS:
             raise BadYaml(1, f"has over {MAX_CHARS:,} characters")
@@ -80,6 +80,8 @@ class Document:
             return text
         if " " in text and re.match(r" +#\S", self._text[node.end_mark.index : node.end_mark.index + 80]):
             raise BadYaml(node.end_mark.line + 1, "YAML cuts this text at its #: put it in quotes")
+        if self._all_text:
+            return text
         return json.loads(text) if NUMBER.fullmatch(text) else WORDS.get(text.lower(), text)
 
     def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
 from pydantic import ValidationError
 
 from runtree.errors import SetupError
 from runtree_service.agents.decisions.questions import Question, as_text
 from runtree_service.agents.front_matter import read_text
 from runtree_service.settings import explain
+from runtree_service.teams.yaml_lines import BadYaml, Document
 
 COLUMNS = ("data", "answer")
 YES_OR_NO = {"true": "yes", "y": "yes", "1": "yes", "false": "no", "n": "no", "0": "no"}
@@ -30,19 +30,15 @@ class Case(NamedTuple):
 
 def read_question(path: Path) -> Question:
     """Every value is read as text, so `choices: [yes, no, 007]` is what it seems."""
-    text = read_text(path).expandtabs(2)
     try:
-        return Question.model_validate(yaml.load(text, yaml.BaseLoader))
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise SetupError(f"{path}:{line}: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise SetupError(f"{path}: {error}") from None
+        document = Document(read_text(path).expandtabs(2), all_text=True)
+        if not isinstance(document.data, dict):
+            raise BadYaml(1, "begin with `question:`")
+        return Question.model_validate(document.data)
+    except BadYaml as error:
+        raise SetupError(f"{path}:{error.line}: {error}") from None
     except ValidationError as error:
-        if not isinstance(root := yaml.compose(text, yaml.BaseLoader), yaml.MappingNode):
-            raise SetupError(f"{path}:1: begin with `question:`") from None
-        at = error.errors()[0]["loc"][:1]
-        line = next((key.start_mark.line + 1 for key, _ in root.value if (key.value,) == at), 1)
+        line = document.line_of(error.errors()[0]["loc"])
         raise SetupError(f"{path}:{line}: {explain(error, Question).removeprefix(': ')}") from None
 
 

@@ -1,7 +1,6 @@
 """Rehearses and scores each run, under one budget. The stage's store has all that is known, so it resumes."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import asdict
@@ -10,9 +9,10 @@ from runtree import Budget, Client, RunHandle, RuntreeError, Unavailable
 from runtree.v1.event_pb2 import RUNNER_EXTERNAL
 from runtree.v1.run_pb2 import Run, RunSpec
 from runtree.values import from_payload
-from runtree_service.cli.evals.outcomes import Ended, follow, tokens
+from runtree_service.cli.evals.outcomes import Ended, follow
 from runtree_service.cli.evals.report import Case
 from runtree_service.cli.evals.stage import Stage
+from runtree_service.cli.purse import Purse
 from runtree_service.domain.commands.access import SCOPES
 from runtree_service.domain.lifecycle.continuing import with_input
 
@@ -24,35 +24,6 @@ OUT_OF_BUDGET = "the budget ran out"
 
 class NotJudged(Exception):
     """Says why a run cannot be compared."""
-
-
-class Purse:
-    """Each tree gets a share as its own budget, so together they cannot spend more than the whole."""
-
-    def __init__(self, budget: Budget) -> None:
-        self.spent = Counter[str]()
-        self._limits = {field.name: limit for field, limit in budget.ListFields()}
-        self._held = Counter[str]()
-
-    async def spend(self, parts: int, own: Budget, start: Callable[[Budget], Awaitable[RunHandle]]) -> Ended:
-        share = {
-            name: (limit - self.spent[name] - self._held[name]) // parts
-            for name, limit in self._limits.items()
-        }
-        if min(share.values()) < 1:
-            raise NotJudged(OUT_OF_BUDGET)
-        share = {name: min(amount, getattr(own, name) or amount) for name, amount in share.items()}
-        self._held.update(share)
-        try:
-            budget = Budget(max_tokens=own.max_tokens, max_cost_micros=own.max_cost_micros)
-            budget.MergeFrom(Budget(**share))
-            return self.count(await follow(await start(budget)))
-        finally:
-            self._held.subtract(share)
-
-    def count(self, ended: Ended) -> Ended:
-        self.spent.update(max_tokens=tokens(ended.spent), max_cost_micros=ended.spent.cost_micros)
-        return ended
 
 
 class Trials:
@@ -90,7 +61,7 @@ class Trials:
         handles = [(run, self._as_user(run).handle(run.run_id)) for run in reversed([*rehearsals, *scorers])]
         await asyncio.gather(*(handle.cancel(include_detached=True) for _, handle in handles))
         for run, handle in handles:
-            ended = self.purse.count(await follow(handle))
+            self.purse.count((ended := await follow(handle)).spent)
             if not run.rehearsal:
                 self._scored[run.labels[SCORED]] = ended
             elif not ended.unfair and (ended.diverged or not (ended.was_stopped or ended.was_cut_off)):
@@ -121,10 +92,17 @@ class Trials:
             if agent not in known:
                 raise NotJudged(f"a worker ran the agent {agent}, and the folder does not have it")
 
+    async def _spend(self, parts: int, own: Budget, start: Callable[[Budget], Awaitable[RunHandle]]) -> Ended:
+        with self.purse.share(parts, own) as budget:
+            if budget is None:
+                raise NotJudged(OUT_OF_BUDGET)
+            self.purse.count((ended := await follow(await start(budget))).spent)
+            return ended
+
     async def _rehearse(self, original: RunHandle, own: Budget, parts: int) -> Ended:
         ended = self._rehearsed.get(original.run_id)
         if ended is None or ended.ran_out_of_share(own):
-            ended = self._rehearsed[original.run_id] = await self.purse.spend(
+            ended = self._rehearsed[original.run_id] = await self._spend(
                 parts, own, lambda budget: original.fork(rehearsal=True, model=self._model, budget=budget)
             )
         if ended.unfair or ended.ran_out_of_share(own):
@@ -143,7 +121,7 @@ class Trials:
             params |= {
                 name: shown[name] for name in ("status", "error", "answer", "structured", "tool_calls")
             }
-            ended = self._scored[scored.run_id] = await self.purse.spend(
+            ended = self._scored[scored.run_id] = await self._spend(
                 parts,
                 Budget(),
                 lambda budget: self._as_user(run).start(
