@@ -23,7 +23,7 @@ class Waits:
     def note(self, event: RunEvent) -> None:
         self.is_current = event.sequence >= self._present
         kind = event.WhichOneof("kind")
-        if kind == "question_asked":
+        if kind == "question_asked" and not event.reused:  # A reused one has its answer already.
             self.questions[event.question_asked.question_id] = event.question_asked
         elif kind == "question_closed":
             self.questions.pop(event.question_closed.answer.question_id, None)
