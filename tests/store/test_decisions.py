@@ -365,6 +365,29 @@ async def test_a_markdown_agent_decides_with_the_tool_and_asks_only_if_it_may(tm
         assert '"value": "billing"' in (await run.result()).final_text
 
 
+async def test_a_model_cannot_get_round_its_tool_by_spawning_a_decision(tmp_path):
+    (tmp_path / "sly.md").write_text("---\ntools: decide, spawn_agents\nspawnable: general\n---\n")
+    params = {"data": "x", "questions": {"it": "Is it?"}, "min_confidence": 1, "samples": 100}
+    call = testing.ToolCall("spawn_agents", {"agents": [{"agent": DECIDER, "prompt": "", "params": params}]})
+    async with testing.simulate(agents=tmp_path, model=lambda r: r.results[0] if r.results else call) as sim:
+        assert "you may not spawn runtree/decide" in (await sim.run("sly", "Go.")).final_text
+
+
+async def test_a_tenants_list_of_agents_binds_decisions():
+    async with testing.simulate(triage, model=scripted, tenants={"acme": {"agents": ["triage"]}}) as sim:
+        assert (await sim.as_user("acme", "ann").run(triage, "A fire.")).error.reason == "UNKNOWN_AGENT"
+
+
+async def test_a_first_decision_is_held_only_if_its_size_makes_it_dear(shared_provider):
+    shared_provider.script = saying("Yes", {"Yes": 1})
+    settings = {"models": {"chat": MODELS["chat"]}, "providers": {"chat": {"base_url": shared_provider.url}}}
+    policy = {"hold_above_cost_micros": 50_000}
+    async with testing.serve(decides, model="chat", spawn_policy=policy, **settings) as client:
+        dear = await start(client, "Is it?", "A long ticket. " * 2000)
+        assert "for about $0.20" in (await question_of(client, dear)).text
+        assert (await decided(client, "Is it?"))["value"]
+
+
 async def test_the_guides_agent_runs_on_the_guides_script():
     guide, names = (Path(__file__).parents[2] / "docs/guides/decisions.md").read_text(), {}
     for block in re.findall(r"^```py(?:thon)?\n(.*?)^(?:```|async with)", guide, re.DOTALL | re.MULTILINE):

@@ -9,6 +9,8 @@ from runtree.agents.specs import Spec
 from runtree.errors import refusal
 
 DECIDER = "runtree/decide"
+SAMPLES = 10  # By default.
+BRIEF_TOKENS = 16  # A reply's cap, which is the least that OpenAI's Responses takes.
 
 Questions = Mapping[str, str | Mapping[str, Any]]
 

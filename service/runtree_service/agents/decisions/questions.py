@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
+from runtree.agents.decisions import SAMPLES
 from runtree.errors import refusal
 from runtree_service.settings import explain
 from runtree_service.settings.tables import Table
@@ -120,7 +121,7 @@ class Order(Table):
     """By name. Plain text asks for yes or no."""
     min_confidence: float = Field(default=0, ge=0, le=1)
     """For the questions that have none of their own."""
-    samples: int = Field(default=10, ge=2, le=100)
+    samples: int = Field(default=SAMPLES, ge=2, le=100)
     """How often a model is asked, if it gives no log-probabilities."""
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_ai import messages as m
 
 import runtree.adapters as adapters
+from runtree.agents.decisions import BRIEF_TOKENS
 from runtree.errors import RuntreeError
 from runtree.v1.event_pb2 import ModelInput
 from runtree_service.agents import families, tuning
@@ -21,7 +22,7 @@ from runtree_service.agents.model_book import ModelBook
 from runtree_service.engine.running.execution import Execution
 from runtree_service.settings.tables import Tuning
 
-BRIEF_TOKENS, TOP = 16, 20  # The least cap that OpenAI's Responses takes, and the most alternatives it gives.
+TOP = 20  # The most alternatives that OpenAI gives for a token.
 LOGPROBS: dict[str, dict[str, Any]] = {
     "openai-chat": {"logprobs": True, "top_logprobs": TOP},
     "openai": {"include": ["message.output_text.logprobs"], "top_logprobs": TOP},

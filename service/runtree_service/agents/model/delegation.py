@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_ai.tools import ToolDefinition
 
+from runtree.agents.decisions import DECIDER
 from runtree.agents.specs import Spec, poll_request, spawn_request
 from runtree.agents.talk import send_request
 from runtree.errors import RuntreeError, from_proto
@@ -118,6 +119,13 @@ class Delegation:
         self._calls = execution.run[calls.Calls].numbered
 
     async def spawn_agents(self, call_id: str, arguments: dict[str, Any], room: ReplyLimits) -> ToolResult:
+        # The rules let it spawn a decision for its tool, whose arguments and approval this would get round.
+        is_decision = any(entry["agent"] == DECIDER for entry in arguments["agents"])
+        if is_decision and DECIDER not in self._run.terms.spawnable:
+            raise ToolError(f"you may not spawn {DECIDER}")
+        return await self._spawn(call_id, arguments, room)
+
+    async def _spawn(self, call_id: str, arguments: dict[str, Any], room: ReplyLimits) -> ToolResult:
         execution, mode = self._execution, arguments.get("mode", "wait")
         specs = {i: _spec(entry, self.files) for i, entry in enumerate(arguments["agents"])}
         valid = [spec for spec in specs.values() if isinstance(spec, Spec)]
@@ -160,9 +168,7 @@ class Delegation:
         return await self._tell(entries, room, arguments.get("result") == "object")
 
     async def decide(self, call_id: str, arguments: dict[str, Any], room: ReplyLimits) -> ToolResult:
-        return await self.spawn_agents(
-            call_id, deciding.as_spawn(arguments, self._run.terms.spec.model), room
-        )
+        return await self._spawn(call_id, deciding.as_spawn(arguments, self._run.terms.spec.model), room)
 
     async def poll_agents(self, call_id: str, arguments: dict[str, Any], room: ReplyLimits) -> ToolResult:
         run_ids = arguments.get("run_ids") or [child.id for child in self.unseen()]

@@ -1,9 +1,11 @@
 """What a batch of children is expected to take."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from runtree.agents.decisions import BRIEF_TOKENS, DECIDER, SAMPLES
 from runtree.v1.event_pb2 import RUNNER_MODEL, Spawned
 from runtree.v1.run_pb2 import Estimate
 from runtree_service.domain.budgets import usage
@@ -11,6 +13,7 @@ from runtree_service.domain.rules.rules import Rules, carrier_of
 from runtree_service.domain.tree.run import Run
 
 _INT64_MAX = 2**63 - 1
+_CHARS_PER_TOKEN, _WORDING_TOKENS = 3, 50
 
 
 class Spend(NamedTuple):
@@ -52,10 +55,21 @@ def _expected(child: Spawned, rules: Rules, past: History) -> tuple[Spend, bool]
     if mean and mean.cost_micros < math.inf:
         return mean, False
     bound = _upper_bound(child, rules)
+    if child.spec.agent == DECIDER and child.spec.params_payload.json:
+        return Spend(*map(min, bound, _of_decision(child, rules))), False
     if mean is None:
         return bound, True
     # A past run on a model without a price must not hide the cost of this one.
     return mean._replace(cost_micros=bound.cost_micros), bound.cost_micros < math.inf
+
+
+def _of_decision(child: Spawned, rules: Rules) -> Spend:
+    """From its size, as if each question had to be sampled."""
+    text, cost = child.spec.params_payload.json, rules.models.facts(child.spec.model).cost
+    params = json.loads(text)
+    calls = len(params["questions"]) * int(params.get("samples", SAMPLES))
+    read, written = calls * (len(text) // _CHARS_PER_TOKEN + _WORDING_TOKENS), calls * BRIEF_TOKENS
+    return Spend(math.inf, read + written, float(cost(read, written)) if cost else math.inf)
 
 
 def _total(amounts: list[float], left: float) -> tuple[int, bool]:

@@ -31,7 +31,8 @@ class PastRuns:
         return self._means.setdefault(tenant, {})
 
     def unread(self, tenant: str, spawn: SpawnChildrenRequest) -> list[str]:
-        agents = {child.spec.agent for child in spawn.children} & self._rules.agents_of(tenant).keys()
+        known, specs = self._rules.agents_of(tenant), (child.spec for child in spawn.children)
+        agents = {spec.agent for spec in specs if spec.agent in known or spec.instructions}
         stale = math.inf if spawn.dry_run else self._clock.monotonic() - FRESH_SECONDS
         return [agent for agent in agents if self._read_at.get((tenant, agent), -math.inf) < stale]
 
