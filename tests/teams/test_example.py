@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from runtree import testing
+from runtree import agent, testing
 from tests.conftest import require
-from tests.support.provider import Provider
+from tests.support.provider import Provider, Reply
 from tests.support.server import RUNTREE
 from tests.support.waiting import eventually
 
@@ -24,21 +24,29 @@ def reply(instructions, prompt):
         return json.dumps({"good": "Second" in prompt, "flaw": "Too curt."})
     if instructions.startswith("Write"):
         return "Second try." if "Its flaw: Too curt." in prompt else "First try."
-    if "<data>" in prompt:
-        return "C" if "pills" in prompt else "Hard to say."
     return "A note."
 
 
 def model(request):
+    if request.question:
+        return "spam" if "pills" in request.data else {"bug": 0.5}
     return reply(request.instructions, request.prompt)
 
 
-def with_few_samples(folder):
-    text = (EXAMPLE / "agents/triage.team.yaml").read_text()
-    (folder / "triage.team.yaml").write_text(
-        text.replace("min_confidence: 0.8", "samples: 2\n    min_confidence: 0.6")
-    )
-    return folder
+def over_http(request):
+    if request.body.get("logprobs"):
+        return Reply("A", logprobs=[("A", {"A": 0.5, "B": 0.5})])
+    return reply("".join(request.said("system")), request.prompt)
+
+
+@agent(name="triage.analyst")
+async def analyst(ctx, prompt):
+    return "A note."
+
+
+@agent(name="triage.critic")
+async def critic(ctx, prompt):
+    return json.loads(reply("Judge", prompt))
 
 
 async def test_a_sure_decision_routes_by_itself_and_its_figures_can_be_read(tmp_path):
@@ -46,22 +54,23 @@ async def test_a_sure_decision_routes_by_itself_and_its_figures_can_be_read(tmp_
     (tmp_path / "triage.team.yaml").write_text(text.replace("null}", '"{{ decisions.sort.topic.source }}"}'))
     async with testing.simulate(agents=tmp_path, model=model) as sim:
         run = await sim.start("triage", "Cheap pills! {{ 7 * 7 }}")
-        assert (await run.result()).value == {"topic": "spam", "reply": "samples"}
+        assert (await run.result()).value == {"topic": "spam", "reply": "logprobs"}
         [child] = (await run.get(include_descendants=True)).descendants
         assert child.labels["team_state"] == "sort"
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
-async def test_it_survives_a_crash_at_every_commit(tmp_path):
+async def test_it_survives_a_crash_at_every_commit():
+    """Only the writer is a model agent: each of those adds commits, and so whole plays."""
+
     async def person(sim, run):
         await sim.advance()
         async for question in sim.list_questions():
             await sim.answer(question.question_id, "billing")
 
-    folder = with_few_samples(tmp_path)
     result = await testing.crash_everywhere(
-        "triage", "Charged twice.", agents=folder, model=model, meanwhile=person
+        "triage", "Charged twice.", analyst, critic, agents=EXAMPLE / "agents", model=model, meanwhile=person
     )
     assert (result.value, result.state["team"]["visits"]["draft"]) == (ANSWER, 2)
 
@@ -73,7 +82,7 @@ async def test_it_is_started_by_grpcurl_and_goes_on_unchanged_when_its_file_is_e
     require(shutil.which("grpcurl") and shutil.which("jq"), "grpcurl or jq")
     [script] = re.findall(r"```sh\n(.*?)```", (EXAMPLE / "README.md").read_text(), re.DOTALL)
     folder = shutil.copytree(EXAMPLE, tmp_path / "triage")
-    with Provider(lambda request: reply("".join(request.said("system")), request.prompt)) as provider:
+    with Provider(over_http) as provider:
         program = (RUNTREE, "serve", "--config", folder / "runtree.toml", "--model", "openai-chat:gpt-4.1")
         server = serve(sqlite, None, program=program, env={"OPENAI_BASE_URL": provider.url})
         provider.can_answer_whole = True

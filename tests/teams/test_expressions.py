@@ -104,6 +104,8 @@ def test_a_name_that_is_not_there_is_an_error(template):
         ("{{ 'many' | int }}", "invalid literal"),
         ("{{ order == 'ok' }}", "different types"),
         ("{{ '3' != 3 }}", "different types"),
+        ("{{ 'nan' | float > 3 }}", "not a number"),
+        ("{{ 1e308 * 10 }}", "not a number"),
         ("{{ self }}", "not data"),
         ("{{ " + "(" * 500 + "1" + ")" * 500 + " }}", "nested too deeply"),
     ],
@@ -140,7 +142,7 @@ def test_a_huge_text_is_stopped_before_it_is_made():
     tracemalloc.start()
     try:
         with pytest.raises(BadExpression, match="it was stopped"):
-            value("{{ long | replace('a', long[:5000]) }}")
+            value("{{ long | replace('a', long[:300]) }}")
         assert tracemalloc.get_traced_memory()[1] < 10**7
     finally:
         tracemalloc.stop()
@@ -156,5 +158,7 @@ def test_to_look_into_a_large_value_costs_no_more_than_into_a_small_one():
 
 def test_a_condition_must_be_true_or_false():
     assert Evaluator({"n": 2}).holds("{{ n > 1 }}")
-    with pytest.raises(BadExpression, match="must give true or false, not 'no'"):
-        Evaluator({"review": "no"}).holds("review")
+    assert not Evaluator({}).holds("review is defined and review.good")
+    for condition in ("review", "not review", "review and true", "not (false or review)"):
+        with pytest.raises(BadExpression, match="must give true or false, not 'no'"):
+            Evaluator({"review": "no"}).holds(condition)

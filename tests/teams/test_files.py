@@ -9,6 +9,7 @@ import yaml
 from typer.testing import CliRunner
 
 from runtree import SetupError
+from runtree_service.agents.folder import read_folder
 from runtree_service.agents.team_files import TeamFile
 from runtree_service.bootstrap import open_catalog
 from runtree_service.cli.main import app
@@ -100,6 +101,21 @@ async def mistakes_in(folder, text):
             'questions: {a: "{{ input }}?"}, decide:',
             "5: states.draft.questions.a: a question is no",
         ),
+        ("{{ input }}", "{{ .Input }}", "5: states.draft.prompt: unexpected '.': begin with the name"),
+        ("'ok'", "'ok' && true", "12: states.review.next.if: unexpected char '&' at 18: write `and`"),
+        ("'ok'", "null", "12: states.review.next.if: write `none` for null"),
+        (
+            "review == 'ok'",
+            "{{ review }} == 'ok'",
+            "12: states.review.next.if: a condition is one expression",
+        ),
+        (
+            "review == 'ok'",
+            "visits.drafts > 2",
+            "12: states.review.next.if: in visits, there is no key 'drafts'",
+        ),
+        ("- to: draft", "- {else: x, to: draft}", "13: states.review.next.else: leave it out"),
+        ("{end:", "{agent: x, end:", "14: states.done.agent: does not belong here, in a state with `end`"),
         ("{end:", "{finish:", "14: states.done: a state needs one of"),
         ("done", "all-done", "14: states.all-done: its name must be letters"),
         ("done", "visits", "14: states.visits: its name has a meaning"),
@@ -125,6 +141,37 @@ async def mistakes_in(folder, text):
 async def test_a_mistake_is_named_with_its_line(tmp_path, old, new, expected):
     [mistake] = await mistakes_in(tmp_path, TEAM.replace(old, new))
     assert mistake.startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("condition", "expected"),
+    [
+        ("sort.topic == 'biling'", """sort.topic is never 'biling': it is one of ["billing", "bug"]"""),
+        ("sort.topic not in ['bug', 'Billing']", "sort.topic is never 'Billing'"),
+        ("sort.urgent == 'yes'", "sort.urgent is never 'yes': it is one of [true, false]"),
+        ("sort.urgnet", "in sort, there is no key 'urgnet': did you mean `urgent`?"),
+        ("decisions.done.urgent.by_person", "in decisions, there is no key 'done'"),
+        ("error.text is defined", "in error, there is no key 'text'"),
+    ],
+)
+async def test_a_condition_that_a_decision_could_never_meet_is_a_mistake(tmp_path, condition, expected):
+    scale = "{question: b, scale: [1, 5]}"
+    text = f"""start: sort
+states:
+  sort:
+    decide: x
+    questions: {{urgent: Is it, topic: {{question: a, choices: [billing, bug]}}, n: {scale}}}
+    next: [{{if: "{condition} or sort.topic == 'bug' or sort.n == 3 or sort.urgent == true", to: done}}]
+  done: {{end: x}}"""
+    [mistake] = await mistakes_in(tmp_path, text)
+    assert mistake.startswith(f"6: states.sort.next.if: {expected}")
+
+
+def test_a_team_in_a_file_of_another_name_is_not_skipped_in_silence(tmp_path):
+    (tmp_path / "blog.yaml").write_text(TEAM)
+    (tmp_path / "compose.yaml").write_text("services: {}")
+    [warning] = read_folder(tmp_path).warnings
+    assert warning.endswith("blog.yaml: is skipped: a team's file is named NAME.team.yaml")
 
 
 async def test_all_mistakes_are_named_at_once(tmp_path):

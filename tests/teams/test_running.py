@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from runtree import Budget, File, InvalidRequest, Spec, Status, agent, testing, tool
+from runtree import Budget, File, InvalidRequest, RuntreeError, Spec, Status, agent, testing, tool
 from tests.support.waiting import all_events, events_until, of_kind
 
 LOOP = """
@@ -303,3 +303,35 @@ async def test_only_a_parent_gives_instructions_and_only_under_its_own_name(team
         driven = await acme.start("external")
         [child] = (await driven.spawn([Spec("external.mine", "it", instructions="Hum.")])).children
         assert child.error.reason == "FORBIDDEN"
+
+
+async def test_no_caller_gives_instructions_to_a_child_of_a_team(team):
+    async with team(ASKING, tenants={"acme": {"agents": ["t"]}}) as sim:
+        run = await sim.as_user("acme", "ann").start("t", "it")
+        await sim.advance()
+        with pytest.raises(RuntreeError, match="driven from outside"):
+            await run.spawn([Spec("t.mine", "it", instructions="Hum.")])
+
+
+async def test_a_fan_out_keeps_to_the_teams_own_max_children(team):
+    text = "spawn_policy: {max_children: 2}\n" + fan_out("each: [a, b, c], agent: job, prompt: '{{ item }}'")
+    async with team(text) as sim:
+        assert (await sim.run("t")).value == ["a", "b", "c"]
+
+
+async def test_null_leaves_an_option_out_and_empty_instructions_are_named(team):
+    state = "agent: own, prompt: it, model: null, tools: null, budget: null, output_schema: null"
+    async with team("agents: {own: {instructions: '{{ input }}'}}\n" + fan_out(state)) as sim:
+        assert (await sim.run("t", "Hum.")).value == "Hum. it"
+        assert str((await sim.run("t")).error) == "states.work: the instructions of own are empty"
+
+
+async def test_the_estimate_for_its_own_agent_rests_on_that_agents_past(team):
+    async with team(LOOP) as sim:
+        are_bounds = []
+        for _ in range(2):
+            run = await sim.start("t", "good")
+            await run.result()
+            await anext(aiter(sim.list_runs()))  # It brings the read model up to date.
+            are_bounds.append(of_kind(await all_events(run), "announced")[0].announced.estimate.upper_bound)
+        assert are_bounds == [True, False]

@@ -1,23 +1,31 @@
 """Finds the mistakes in a team without running it."""
 
+import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from runtree_service.spelling import meant
-from runtree_service.teams.definition import Ask, Decide, Each, End, Parallel, Team, Work, team_schema
-from runtree_service.teams.expressions import BadExpression, braced, compiled
+from runtree_service.teams.definition import Decide, Each, End, Parallel, Team, Work, team_schema
+from runtree_service.teams.expressions import BadExpression, Compiled, braced, compiled
 from runtree_service.teams.graph import graph_of
 from runtree_service.teams.yaml_lines import Place
 
 Mistakes = Iterator[tuple[Place, str]]
+# For the names whose keys the file settles: each key, with its possible values if it settles those too.
+Keys = dict[str, dict[str, list[Any] | None]]
 
 GIVEN = ("input", "params", "files")
 KEPT = ("visits", "decisions", "error")
 RESERVED = {*GIVEN, *KEPT, "item", "loop", "self", "true", "false", "none", "True", "False", "None"}
 RESERVED |= {"and", "or", "not", "in", "is", "if", "else"}
+NONE = ("null", "nil")
+HINTS = {
+    "else": "leave it out: an entry with only `to` is taken if none before it is",
+    "then": "write `to`",
+}
 
 
 def in_shape(error: ValidationError) -> Mistakes:
@@ -26,9 +34,10 @@ def in_shape(error: ValidationError) -> Mistakes:
     for each in error.errors():
         place = tuple(part for part in each["loc"] if not re.fullmatch(r"<\w+>", str(part)))
         if each["type"] == "extra_forbidden":
-            key = str(place[-1])
-            yield place, "does not belong here" if key in keys else unknown("key", key, keys, lists=False)
-        elif each["type"] == "model_type":
+            key, above = str(place[-1]), "".join(map(str, each["loc"][-2:-1]))
+            stray = "does not belong here" + f", in a state with `{above[1:-1]}`" * above.startswith("<")
+            yield place, HINTS.get(key) or (stray if key in keys else unknown("key", key, keys, lists=False))
+        elif each["type"] in ("model_type", "dict_type"):
             yield place, "must have keys and values"
         elif place[2:3] == ("wait",):
             yield place[:3], "must be all, any or a number from 1"
@@ -48,17 +57,17 @@ def in_team(team: Team) -> Mistakes:
         ways[edge["from"]].append(edge["to"])
     strays = [(place, unknown("state", to, ways)) for place, to in _targets(team) if to not in ways]
     after = {name: _reached(ways, ways[name]) for name in ways}
-    live = _reached(ways, [team.start])
+    live, keys = _reached(ways, [team.start]), _known_keys(team)
     yield from strays or _in_graph(team, ways, after)
     for name, own in team.agents.items():
-        yield from _in_templates(("agents", name, "instructions"), own.instructions, GIVEN, ())
+        yield from _Scope([*GIVEN], (), {}).check(("agents", name, "instructions"), own.instructions)
     for name, state in team.states.items():
         if not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII) or name in RESERVED:
             why = "has a meaning in expressions" if name in RESERVED else "must be letters, digits and _"
             yield ("states", name), f"its name {why}"
         # A graph that is broken says nothing of what comes before what.
         earlier = [other for other in ways if strays or name in after[other] or name not in live]
-        for place, message in _in_state(name, state, [*GIVEN, *KEPT, *earlier], ways):
+        for place, message in _in_state(name, state, _Scope([*GIVEN, *KEPT, *earlier], ways, keys)):
             yield ("states", name, *place), message
 
 
@@ -96,42 +105,86 @@ def _in_graph(team: Team, ways: Mapping[str, list[str]], after: Mapping[str, set
             yield ("states", name), f"the cycle through {', '.join(cycle)} is endless: give it max_visits"
 
 
-def _in_state(name: str, state: Work | End, names: list[str], states: Collection[str]) -> Mistakes:
+def _in_state(name: str, state: Work | End, scope: "_Scope") -> Mistakes:
+    for key in {"end", "ask", "decide"} & state.model_fields_set:
+        yield from scope.check((key,), getattr(state, key))
     if isinstance(state, End):
-        yield from _in_templates(("end",), state.end, names, states)
         return
-    if isinstance(state, Ask):
-        yield from _in_templates(("ask",), state.ask, names, states)
     if isinstance(state, Decide):
-        yield from _in_templates(("decide",), state.decide, names, states)
         for key in (key for key, asked in state.questions.items() if re.search(r"\{[{%]", str(asked))):
             yield ("questions", key), "a question is no template: put what varies under `decide`"
     if isinstance(state, Each):
-        each = braced(state.each) if isinstance(state.each, str) else state.each
-        yield from _in_templates(("each",), each, names, states)
+        yield from scope.check(("each",), braced(state.each))
     if isinstance(state, Parallel) and isinstance(state.wait, int) and state.wait > len(state.parallel):
         yield ("wait",), f"there are only {len(state.parallel)} tasks to wait for"
     for place, task in state.tasks().items():
         if not task.model_fields_set & {"prompt", "params", "files"}:
             yield place, "needs a prompt, params or files"
-        given = {"prompt": task.prompt, "params": task.params, "files": task.files and braced(task.files)}
-        yield from _in_templates(place, given, [*names, *["item"] * isinstance(state, Each)], states)
+        given = {"prompt": task.prompt, "params": task.params, "files": braced(task.files)}
+        yield from (scope.plus("item") if isinstance(state, Each) else scope).check(place, given)
     for n, edge in enumerate(state.next):
-        if edge.condition is not None:
-            yield from _in_templates(("next", n, "if"), braced(edge.condition), [*names, name], states)
-        elif n + 1 < len(state.next):
+        yield from scope.plus(name).check(("next", n, "if"), braced(edge.condition), is_condition=True)
+        if edge.condition is None and n + 1 < len(state.next):
             yield ("next", n + 1), "is never taken, since the one before it has no `if`"
 
 
-def _in_templates(place: Place, given: Any, names: Collection[str], states: Collection[str]) -> Mistakes:
-    if isinstance(given, dict | list):
-        for key, each in given.items() if isinstance(given, dict) else enumerate(given):
-            yield from _in_templates((*place, key), each, names, states)
-    elif isinstance(given, str):
-        try:
-            for name, line in compiled(given).names.items():
-                if name not in names:
-                    late = f"the state {name!r} never comes before this"
-                    yield (*place, line), late if name in states else unknown("name", name, names)
-        except BadExpression as error:
-            yield (*place, error.line), str(error)
+def _known_keys(team: Team) -> Keys:
+    keys: Keys = {
+        "visits": dict.fromkeys(team.states),
+        "error": dict.fromkeys(("state", "reason", "message")),
+    }
+    keys["error"]["state"], keys["decisions"] = [*team.states], {}
+    for name, state in team.states.items():
+        if isinstance(state, Parallel):
+            keys[name] = dict.fromkeys(state.parallel)
+        elif isinstance(state, Decide):
+            keys[name] = {key: _answers(asked) for key, asked in state.questions.items()}
+            keys["decisions"][name] = None
+    return keys
+
+
+def _answers(asked: Any) -> list[Any] | None:
+    match asked:
+        case {"choices": list() | dict() as choices}:
+            return [*choices]
+        case {"scale": list()}:
+            return None
+    return [True, False]
+
+
+class _Scope(NamedTuple):
+    """What the expressions at one place can read."""
+
+    names: list[str]
+    states: Collection[str]
+    keys: Keys
+
+    def plus(self, name: str) -> "_Scope":
+        return self._replace(names=[*self.names, name])
+
+    def check(self, place: Place, given: Any, is_condition: bool = False) -> Mistakes:
+        if isinstance(given, dict | list):
+            for key, each in given.items() if isinstance(given, dict) else enumerate(given):
+                yield from self.check((*place, key), each)
+        elif isinstance(given, str):
+            try:
+                yield from (((*place, n), why) for n, why in self._slips(compiled(given, is_condition)))
+            except BadExpression as error:
+                yield (*place, error.line), str(error)
+
+    def _slips(self, template: Compiled) -> Iterator[tuple[int, str]]:
+        for name, line in template.names.items():
+            if name in self.names:
+                continue
+            if name in self.states:
+                yield line, f"the state {name!r} never comes before this"
+            else:
+                yield line, f"write `none` for {name}" if name in NONE else unknown("name", name, self.names)
+        for name, key, line, compared_with in template.lookups:
+            if name not in template.names or (keys := self.keys.get(name)) is None:
+                continue
+            if key not in keys:
+                yield line, f"in {name}, {unknown('key', key, keys)}"
+            elif possible := keys[key]:
+                for value in (value for value in compared_with if value not in possible):
+                    yield line, f"{name}.{key} is never {value!r}: it is one of {json.dumps(possible):.400}"

@@ -131,7 +131,7 @@ class Decide(Work):
     kind = "decide"
     decide: JsonValue
     """The text or data to judge, in which each text is a template."""
-    questions: dict[str, JsonValue]
+    questions: dict[str, Any]
     """By name: a question for yes or no, or a `question` with `choices` or a `scale`."""
     min_confidence: float = Field(default=0, ge=0, le=1)
     """Below this, a person is asked."""
@@ -139,9 +139,6 @@ class Decide(Work):
     """How often a model is asked, if it gives no log-probabilities."""
     model: str | None = None
     """An alias, or provider:model."""
-
-    def options(self) -> dict[str, Any]:
-        return self.model_dump(include={"min_confidence", "samples", "model"}, exclude_none=True)
 
 
 class End(Part):
@@ -179,7 +176,7 @@ class Team(Part):
     """What it is for. Models that may spawn it read this."""
     input_schema: Schema | None = None
     """A JSON Schema that `params` must match before a run starts."""
-    spawn_policy: dict[str, JsonValue] = {}
+    spawn_policy: dict[str, Any] = {}
     """Rules for its descendants, as in an agent file."""
     limit: str = ""
     """The shared limit that queues its runs."""

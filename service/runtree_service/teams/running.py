@@ -5,22 +5,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any
 
 from runtree import Budget, Context, File, Result, RuntreeError, Spec, Status
-from runtree_service.teams.definition import (
-    Ask,
-    Decide,
-    Each,
-    End,
-    Many,
-    One,
-    Options,
-    Parallel,
-    Task,
-    Team,
-    Work,
-)
+from runtree_service.teams.definition import Ask, Decide, Each, End, Many, Options, Parallel, Task, Team, Work
 from runtree_service.teams.expressions import BadExpression, Evaluator
 from runtree_service.teams.graph import graph_of
 
@@ -47,6 +35,8 @@ async def run_team(ctx: Context, prompt: str, team_name: str, definition: str) -
             if isinstance(state, End):
                 return visit.evaluator.value(state.end)
             variables[name] = await visit.work(state)
+            if visit.figures:
+                variables["decisions"][name] = visit.figures
             name = visit.next(state)
         except BadExpression as error:
             raise RuntreeError("TEAM_ERROR", str(error), where) from None
@@ -66,16 +56,16 @@ class Visit:
         self, ctx: Context, team_name: str, team: Team, variables: dict[str, Any], labels: dict[str, str]
     ) -> None:
         self._ctx, self._team_name, self._team, self._labels = ctx, team_name, team, labels
-        self._decisions = variables["decisions"]
+        self.figures: dict[str, Any] = {}  # Of its decision.
         self.evaluator = Evaluator(variables)
 
     async def work(self, state: Work) -> Any:
         match state:
-            case One():
-                return _value((await self._ctx.spawn_many([self._spec(state)]))[0])
             case Each():
                 specs = [self._spec(state, item=item) for item in self.evaluator.items(state.each)]
                 return list((await self._fan_out(state, specs)).values())
+            case Task():
+                return _value((await self._ctx.spawn_many([self._spec(state)]))[0])
             case Parallel():
                 names, specs = list(state.parallel), list(map(self._spec, state.parallel.values()))
                 return {names[n]: value for n, value in (await self._fan_out(state, specs)).items()}
@@ -83,11 +73,10 @@ class Visit:
                 question = self.evaluator.text(state.ask)
                 return await self._ctx.ask(question, state.answer_schema, state.timeout_seconds)
             case Decide():
-                data, questions = self.evaluator.value(state.decide), cast(Any, state.questions)
-                made = await self._ctx.decide(data, questions, labels=self._labels, **state.options())
-                self._decisions[self._labels["team_state"]] = {
-                    key: asdict(each) for key, each in made.items()
-                }
+                data = self.evaluator.value(state.decide)
+                options = state.model_dump(include={"min_confidence", "samples", "model"}, exclude_none=True)
+                made = await self._ctx.decide(data, state.questions, labels=self._labels, **options)
+                self.figures = {key: asdict(each) for key, each in made.items()}
                 return {key: each.value for key, each in made.items()}
 
     def next(self, state: Work) -> str:
@@ -101,6 +90,8 @@ class Visit:
         if own := self._team.agents.get(name):
             name = f"{self._team_name}.{name}"
             options = _options(own) | options | {"instructions": evaluator.text(own.instructions)}
+            if not options["instructions"]:
+                raise BadExpression(f"the instructions of {task.agent} are empty")
         if task.params is not None:
             options["params"] = evaluator.value(task.params, **item)
         if task.files is not None:
@@ -116,9 +107,10 @@ class Visit:
             raise BadExpression(f"it is to wait for {needed}, and there are only {len(specs)} items")
         if not specs:
             await self._ctx.sleep(0)  # So that a cycle of these cannot hold the event loop.
+        at_once = min(state.max_concurrency, int(self._team.spawn_policy.get("max_children") or 2**32))
         if needed < len(specs):
-            return await self._race(specs, needed, state.max_concurrency)
-        results = await self._ctx.spawn_many(specs, max_concurrency=state.max_concurrency)
+            return await self._race(specs, needed, at_once)
+        results = await self._ctx.spawn_many(specs, max_concurrency=at_once)
         return dict(enumerate(map(_value, results)))
 
     async def _race(self, specs: Sequence[Spec], needed: int, max_concurrency: int) -> dict[int, Any]:
@@ -142,7 +134,7 @@ class Visit:
 
 
 def _options(given: Options) -> dict[str, Any]:
-    options = {name: getattr(given, name) for name in given.model_fields_set if name in Options.model_fields}
+    options = {name: value for name in Options.model_fields if (value := getattr(given, name)) is not None}
     if given.budget:
         options["budget"] = Budget(**given.budget.model_dump())
     return options

@@ -4,6 +4,7 @@ Work is counted in steps and never by the clock, so replay stops an expression j
 """
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from itertools import islice
@@ -16,6 +17,10 @@ from jinja2.sandbox import SandboxedEnvironment
 from runtree import File
 
 MAX_STEPS, CHARS_PER_STEP = 1_000_000, 100
+NEW_CHARS_PER_STEP = (
+    10  # Text that a filter adds takes memory, where text that is only read is there already.
+)
+STEPS_PER_MISS = 10
 ATTRIBUTES = {File: ("name", "media_type", "size"), LoopContext: ("index", "first", "last", "length")}
 
 steps_taken: ContextVar[int] = ContextVar("steps_taken")
@@ -39,7 +44,10 @@ def weigh(value: Any) -> Any:
         elif isinstance(part, list | tuple | dict):
             steps += len(part)
             parts += (*part, *part.values()) if isinstance(part, dict) else part
-        elif not isinstance(part, float | File | None):
+        elif isinstance(part, float):
+            if not math.isfinite(part):  # Any comparison with "nan" would be false.
+                raise ValueError(f"{part} is not a number")
+        elif not isinstance(part, File | None):
             raise TypeError(f"{part} is not data")  # To print what is undefined raises its own error.
     spend(steps)
     return value
@@ -54,12 +62,12 @@ def _to_json(value: Any) -> str:
 
 
 def _join(items: list[Any], between: str = "") -> str:
-    spend(len(items) * len(between) // CHARS_PER_STEP)
+    spend(len(items) * len(between) // NEW_CHARS_PER_STEP)
     return between.join(map(as_text, items))
 
 
 def _replace(text: str, old: str, new: str) -> str:
-    spend(text.count(old) * len(new) // CHARS_PER_STEP)
+    spend(text.count(old) * len(new) // NEW_CHARS_PER_STEP)
     return text.replace(old, new)
 
 
@@ -78,9 +86,17 @@ def _equal(left: Any, right: Any) -> bool:
     return bool(left == right)
 
 
+def _truth(value: Any) -> bool:
+    """Text is neither, or a model's "no" would count as true."""
+    if not isinstance(value, bool):
+        raise TypeError(f"it must give true or false, not {value!r:.40}")
+    return value
+
+
 OWN_TESTS: dict[str, Callable[..., bool]] = dict.fromkeys(("eq", "equalto", "=="), _equal)
 OWN_TESTS |= dict.fromkeys(("ne", "!="), lambda left, right: not _equal(left, right))
 OWN_FILTERS: dict[str, Callable[..., Any]] = {
+    "_truth": _truth,
     "float": float,
     "int": int,
     "items": lambda mapping: [list(pair) for pair in dict.items(mapping)],
@@ -142,6 +158,7 @@ class Sandbox(SandboxedEnvironment):
         try:
             return obj[argument]
         except (LookupError, TypeError):
+            spend(STEPS_PER_MISS)
             keys = ", ".join(str(key)[:40] for key in islice(obj, 10)) if isinstance(obj, dict) else ""
             there = f"among {keys}{', ...' * (len(obj) > 10)}" if keys else f"in this {type(obj).__name__}"
             return self.undefined(f"there is no {str(argument)[:100]!r} {there}")

@@ -19,6 +19,7 @@ SKIPPED_MODULES = ("_", "test_", "conftest.py")
 PARTS = ("agents", "skills", "commands")
 MARKS = (*(f".claude/{part}" for part in PARTS), ".mcp.json", ".claude-plugin")
 USES_RUNTREE = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*(?:from|import)[ \t]+runtree\b", re.MULTILINE)
+HAS_STATES = re.compile(rb"^states:", re.MULTILINE)
 
 Kind = Literal["agent", "team", "module", "skill", "command"]
 
@@ -108,6 +109,8 @@ class Layout:
                 self.entries.append(Entry(path, "agent", home))
             elif team_name(path):
                 self.entries.append(Entry(path, "team", home))
+            elif _looks_like_team(path):
+                self.warnings.append(f"{path}: is skipped: a team's file is named NAME.team.yaml")
             elif path.suffix == ".py" and not path.name.startswith(SKIPPED_MODULES):
                 if imports:
                     self.entries.append(Entry(path, "module", home))
@@ -172,6 +175,12 @@ def team_name(path: Path) -> str:
     """Empty for any other file."""
     found = re.fullmatch(r"(.+)\.team\.ya?ml", path.name, re.IGNORECASE)
     return found[1] if found else ""
+
+
+def _looks_like_team(path: Path) -> bool:
+    with suppress(OSError):
+        return path.suffix in (".yaml", ".yml") and bool(HAS_STATES.search(path.read_bytes()))
+    return False
 
 
 def _is_markdown(path: Path) -> bool:
