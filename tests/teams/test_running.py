@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from runtree import Budget, File, InvalidRequest, RuntreeError, Spec, Status, agent, testing, tool
+from runtree_service.cli.runs import attend
 from tests.support.waiting import all_events, events_until, of_kind
 
 LOOP = """
@@ -220,7 +221,7 @@ async def test_a_retry_runs_only_the_items_that_failed(team):
         assert tries == {"a": 1, "b": 2, "c": 1}
 
 
-async def test_a_rehearsal_tries_todays_file_with_the_recorded_answers(team):
+async def test_a_rehearsal_tries_todays_file_with_the_recorded_answers(team, capsys):
     text = ASKING.replace("Send {{ draft }}?", "Send it?")
     async with team(text) as sim:
         run = await sim.start("t", "it")
@@ -228,7 +229,9 @@ async def test_a_rehearsal_tries_todays_file_with_the_recorded_answers(team):
         await run.result()
     async with team(text.replace("Write.", "Rhyme.")) as sim:
         rehearsal = await sim.handle(run.run_id).fork(rehearsal=True)
+        await attend(rehearsal)
         assert (await rehearsal.result()).value == "Rhyme. it: 2 copies"
+        assert "waiting for an answer" not in capsys.readouterr().err
 
 
 async def test_a_budget_binds_the_whole_team_and_a_states_own_binds_its_child(team):
