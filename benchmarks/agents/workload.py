@@ -83,7 +83,8 @@ async def busy(ctx, steps):
 @agent
 async def crowd(ctx, prompt):
     runs, steps = prompt.split()
-    await ctx.spawn_many("busy", [steps] * (int(runs) - 1), max_concurrency=32)
+    for left in range(int(runs) - 1, 0, -1000):
+        await ctx.spawn_many("busy", [steps] * min(left, 1000), max_concurrency=32)
 
 
 @agent

@@ -12,6 +12,7 @@ import { ChatsPage } from "./pages/chats";
 import { ComparePage } from "./pages/compare";
 import { InboxPage } from "./pages/inbox";
 import { ListPage } from "./pages/list";
+import { RehearsalsPage } from "./pages/rehearsals";
 import { RunPage } from "./pages/run/page";
 import { SchedulesPage } from "./pages/schedules";
 import { SignIn } from "./pages/sign-in";
@@ -23,6 +24,7 @@ import "./styles/pages.css";
 import "./styles/talk.css";
 import "./styles/content.css";
 import "./styles/narrow.css";
+import "./styles/run.css";
 import { useKeys } from "./ui/hooks";
 import { Dialog, Dot, Facts, Notice, Waiting } from "./ui/parts";
 import { go, href, param, route } from "./ui/route";
@@ -58,7 +60,7 @@ function Page() {
   const { section, id } = route;
   if (section === "runs" && id) return <RunPage key={rootOf(id)} rootId={rootOf(id)} />;
   if (section === "chats" && id) return <ChatPage key={`${param("user")} ${id}`} name={id} />;
-  if (section === "compare") return <ComparePage key={id} forkId={id} />;
+  if (section === "compare") return id ? <ComparePage key={id} forkId={id} /> : <RehearsalsPage />;
   const Found = PAGES.get(section);
   return Found ? <Found /> : <Notice title="No such page" />;
 }

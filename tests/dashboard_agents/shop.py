@@ -104,7 +104,7 @@ async def importer(ctx, prompt):
     """A failure that it makes nothing of comes before the one that ends it."""
     await ctx.spawn("broken", "harmless")
     results = await ctx.spawn_many("loader", prompt.split(), params=ctx.params)
-    return sum(result.structured["rows"] for result in results)
+    return sum(result.value["rows"] for result in results)
 
 
 @agent

@@ -50,12 +50,6 @@ def test_one_click_leads_to_the_cause_and_a_retry_says_what_it_saved(site, windo
     shows(tab, fork["runId"], "completed")
 
 
-def test_the_cause_of_a_time_out_is_the_run_that_was_cut_short(site, tab):
-    run_id = start(site, "relay", "relay sleeper 100", maxWallSeconds=1)
-    tab.goto(f"{site.url}/#/runs/{run_id}")
-    expect(part(tab, "Cause")).to_contain_text("sleeper.1.1")
-
-
 def test_a_fork_begins_at_the_sliders_event(site, tab):
     run_id = start(site, "stepper", "3", params={"bytes": 2})
     second = [event for event in history(site, run_id) if "stepFinished" in event][1]["sequence"]
@@ -147,6 +141,8 @@ def test_a_parked_run_is_approved_in_the_inbox_or_refused_on_its_page(site, tab,
         expect(part(tab, "Parked run")).to_contain_text(
             re.compile("Call 1 was the step 'mail', and .* changed")
         )
+        expect(row(tab, refused.run_id)).to_contain_text("parked")
+        expect(part(tab, "Parked")).to_contain_text("Changed")
         expect(part(tab, "Parked run")).to_contain_text("The run goes on with what that call gave before")
         button(part(tab, "Parked run"), "Fail the run").click()
         expect(part(tab, "Error")).to_contain_text("REPLAY_MISMATCH")

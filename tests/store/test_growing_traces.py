@@ -137,7 +137,7 @@ async def test_an_adapters_tool_call_is_a_tools_span(collector, sqlite):
     assert result.structured == [call.trace, call.id]
 
 
-async def test_with_traces_off_a_step_has_no_span_and_is_not_timed(sqlite):
+async def test_with_traces_off_a_step_has_no_span_but_is_timed(sqlite):
     @agent
     async def order(ctx, prompt):
         return await ctx.step("look", lambda: trace.get_current_span().get_span_context().is_valid)
@@ -145,4 +145,4 @@ async def test_with_traces_off_a_step_has_no_span_and_is_not_timed(sqlite):
     async with runtree.embed(order, db=sqlite) as client:
         run = await client.start("order")
         [finished] = of_kind(await all_events(run), "step_finished")
-        assert ((await run.result()).structured, finished.step_finished.HasField("elapsed")) == (False, False)
+        assert ((await run.result()).structured, finished.step_finished.HasField("elapsed")) == (False, True)

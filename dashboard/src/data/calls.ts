@@ -1,5 +1,6 @@
 // A run's steps, tool calls and model calls, each with its attempts.
 
+import type { Cause } from "v1/cause_pb";
 import type { Image, RunEvent } from "v1/event_pb";
 import type { Blob } from "v1/payload_pb";
 import type { Error as Fault } from "v1/run_pb";
@@ -19,7 +20,13 @@ export interface Call {
   state: "waiting" | "running" | "completed" | "failed" | "cancelled";
   /** All of a model's, and the failed ones of the others. */
   attempts: Attempt[];
+  /** The model calls that a step made. */
+  requests?: { sequence: bigint; model: string }[];
+  /** The tool, if a step is a framework's call of one. */
+  tool?: string;
   reused?: boolean;
+  /** It was under way when its run was stopped. */
+  cutShort?: boolean;
   time?: number;
   endTime?: number;
   input?: string;
@@ -32,21 +39,32 @@ export interface Call {
 
 export class Calls {
   readonly all = new Map<string, Call>();
-  /** The one that ended last, unless the run has heard from its children since. */
-  latest?: Call;
   #model?: Call;
   /** Steps count from 1 again each time that the run continues as new. */
   #segment = "";
+
+  named(cause?: Cause) {
+    return cause && this.all.get(cause.call ? `step ${this.#segment}${cause.call}` : `tool ${cause.toolCallId}`);
+  }
 
   apply(event: RunEvent, time: number) {
     const { kind, sequence } = event;
     switch (kind.case) {
       case "stepsRequested":
-        for (const step of kind.value.steps) this.#step(step).time = time;
+        for (const step of kind.value.steps)
+          Object.assign(this.#step(step), { time, input: step.about?.toolArguments });
+        break;
+      case "reserved":
+        (this.#step(event).requests ??= []).push({ sequence, model: kind.value.model });
         break;
       case "stepFinished": {
-        const { name, value, valueBlob: blob, error } = kind.value;
-        this.#end(this.#step(event), event, time, { name, error, blob, output: error ? undefined : value });
+        const { name, value, valueBlob: blob, error, elapsed, tool, toolArguments: input, modelCall } = kind.value;
+        const call = this.#step(event);
+        if (event.reused && modelCall) call.requests = [{ sequence, model: "" }];
+        // A step goes on record only once it has been at work for a while, and a quick one never does.
+        if (event.reused) call.time = undefined;
+        else if (elapsed && !call.attempts.length) call.time = time - ms(elapsed);
+        this.#end(call, event, time, { name, error, tool, input, blob, output: error ? undefined : value });
         break;
       }
       case "refused":
@@ -94,15 +112,15 @@ export class Calls {
         const failed = { error: kind.value.error, retryTime: ms(kind.value.retryTime) };
         if (call.kind === "model") Object.assign(call.attempts.at(-1)!, failed);
         else call.attempts.push({ sequence, ...failed });
+        call.time ??= time;
         Object.assign(call, { state: "waiting", error: undefined, endTime: undefined });
         break;
       }
       case "continued":
         this.#segment = `${kind.value.count}/`;
         break;
-      case "polled":
-      case "collected":
-        this.latest = undefined;
+      case "stopping":
+        for (const call of this.all.values()) if (call.endTime === undefined) call.cutShort = true;
         break;
       case "attemptDue":
         if (event.call) this.#step(event).state = "running";
@@ -112,7 +130,7 @@ export class Calls {
       case "cancelled":
       case "timedOut":
         for (const call of this.all.values()) {
-          if (call.endTime === undefined) Object.assign(call, { state: "cancelled", endTime: time });
+          if (call.endTime === undefined) Object.assign(call, { state: "cancelled", endTime: time, cutShort: true });
         }
     }
   }
@@ -120,14 +138,14 @@ export class Calls {
   #get(kind: Call["kind"], id: string | number | bigint, name: string) {
     const key = `${kind} ${id}`;
     let call = this.all.get(key);
-    // No event says that a step has begun.
     if (!call)
       this.all.set(key, (call = { key, kind, name, state: kind === "step" ? "running" : "waiting", attempts: [] }));
     return call;
   }
 
   #step({ call, callLabel }: { call: number; callLabel: string }) {
-    return this.#get("step", `${this.#segment}${call}`, /^the step .(.*).$/s.exec(callLabel)?.[1] ?? callLabel);
+    const name = callLabel.startsWith("the step ") ? callLabel.slice(10, -1) : callLabel;
+    return this.#get("step", `${this.#segment}${call}`, name);
   }
 
   #tool({ id, name }: { id: string; name: string }) {
@@ -139,6 +157,12 @@ export class Calls {
   }
 
   #end(call: Call, { reused }: RunEvent, endTime: number, outcome: Partial<Call>) {
-    this.latest = Object.assign(call, { state: outcome.error ? "failed" : "completed", endTime, reused }, outcome);
+    Object.assign(call, { state: outcome.error ? "failed" : "completed", endTime, reused }, outcome);
   }
 }
+
+/** By a model, or by a framework in the run's code. */
+export const toolsCalled = ({ all }: Calls) =>
+  [...all.values()].flatMap(({ kind, name, tool, input = "" }) =>
+    kind === "tool" || tool ? { name: tool ?? name, input } : [],
+  );

@@ -1,6 +1,14 @@
 // One run, as its events leave it.
 
-import type { Announced, Queued, RunEnd, RunEvent, Spawned } from "v1/event_pb";
+import {
+  type Announced,
+  HoldUp,
+  type Parked,
+  type Queued,
+  type RunEnd,
+  type RunEvent,
+  type Spawned,
+} from "v1/event_pb";
 import type { Payload } from "v1/payload_pb";
 import type { Budget, Error as Fault, RunSpec } from "v1/run_pb";
 import type { Message } from "v1/talk_pb";
@@ -41,8 +49,11 @@ export class Run {
   state?: Payload;
   startTime?: number;
   endTime?: number;
-  parked?: Fault;
-  /** Why it has not begun, if it waits for an earlier turn. */
+  parked?: Parked;
+  heldUp = HoldUp.UNSPECIFIED;
+  /** Its budget has run out, and its model was asked for a last answer, or has given one. */
+  closing?: "asked" | "answered";
+  /** Why it has not begun, if it waits for an earlier turn or for a limit. */
   queued?: Queued;
   returned?: RunEnd;
   /** From when it is decided, which is before `endTime` if the run cleans up. */

@@ -1,6 +1,6 @@
 // Folds a tree's events into its runs, to the same effect as GetRun.
 
-import type { RunEvent } from "v1/event_pb";
+import { HoldUp, type RunEvent } from "v1/event_pb";
 import type { Error as Fault } from "v1/run_pb";
 import type { Answer, Question } from "v1/talk_pb";
 import { Run } from "./run";
@@ -15,6 +15,8 @@ export interface Asked {
 export class Tree {
   readonly runs = new Map<string, Run>();
   readonly questions = new Map<string, Asked>();
+  /** Those that were really called, which leaves out the models of reused answers. */
+  readonly models = new Set<string>();
   root?: Run;
   last?: RunEvent;
   live = 0;
@@ -98,7 +100,16 @@ export class Tree {
         if (event.reused) for (const above of run.lineage()) above.reuse.runs += 1;
         break;
       case "parked":
-        run.parked = kind.value.error;
+        run.parked = kind.value;
+        break;
+      case "heldUp":
+        run.heldUp = kind.value.cause;
+        break;
+      case "released":
+        run.heldUp = HoldUp.UNSPECIFIED;
+        break;
+      case "reserved":
+        this.models.add(kind.value.model);
         break;
       case "unparked":
         run.parked = undefined;
@@ -123,7 +134,7 @@ export class Tree {
         run.state = event.stateChangedPayload;
         break;
       case "modelRequested":
-        run.model = kind.value.model;
+        this.models.add((run.model = kind.value.model));
         break;
       case "usageReported":
         add(run.usage, kind.value);
@@ -137,6 +148,7 @@ export class Tree {
       case "modelResponded":
       case "summarized":
         if (event.reused) for (const above of run.lineage()) above.reuse.calls += 1;
+        if (run.closing && kind.case === "modelResponded") run.closing = kind.value.cutBy ? "asked" : "answered";
         break;
       case "questionAsked":
         for (const above of run.lineage()) above.openQuestions += 1;
@@ -153,6 +165,7 @@ export class Tree {
         break;
       case "prompted":
         mark(run, kind.value.messageSequences, true);
+        if (run.closing || kind.value.stopReason) run.closing = "asked";
         break;
       case "callCancelled": {
         // A message that the code never saw goes back in the mailbox.

@@ -1,12 +1,13 @@
 // Protobuf's values as JavaScript's.
 
 import type { JsonValue } from "@bufbuild/protobuf";
-import type { Timestamp, Value } from "@bufbuild/protobuf/wkt";
+import type { Duration, Timestamp, Value } from "@bufbuild/protobuf/wkt";
 import { RunStatus } from "v1/run_pb";
 
-export const ms = (time?: Timestamp) => (time ? Number(time.seconds) * 1000 + time.nanos / 1e6 : 0);
+export const ms = (time?: Timestamp | Duration) => (time ? Number(time.seconds) * 1000 + time.nanos / 1e6 : 0);
 
-export const statusOf = (status: RunStatus) => (RunStatus[status] ?? "unknown").toLowerCase();
+const statusNames: string[] = [];
+export const statusOf = (status: RunStatus) => (statusNames[status] ??= (RunStatus[status] ?? "unknown").toLowerCase());
 
 export const rootOf = (runId: string) => runId.replace(/[.:].*/s, "");
 
@@ -33,6 +34,8 @@ export interface Usage {
   inputTokens: bigint;
   outputTokens: bigint;
   costMicros: bigint;
+  plainCostMicros: bigint;
+  cachedTokens: bigint;
   estimated: boolean;
   costIncomplete: boolean;
 }
@@ -41,6 +44,8 @@ export const noUsage = (): Usage => ({
   inputTokens: 0n,
   outputTokens: 0n,
   costMicros: 0n,
+  plainCostMicros: 0n,
+  cachedTokens: 0n,
   estimated: false,
   costIncomplete: false,
 });
@@ -51,6 +56,8 @@ export function add(total: Usage, more = noUsage()) {
   total.inputTokens += more.inputTokens;
   total.outputTokens += more.outputTokens;
   total.costMicros += more.costMicros;
+  total.plainCostMicros += more.plainCostMicros;
+  total.cachedTokens += more.cachedTokens;
   total.estimated ||= more.estimated;
   total.costIncomplete ||= more.costIncomplete;
   return total;

@@ -92,3 +92,19 @@ export function indented(text: string) {
     return token[0] === "," ? `,${line(0)}` : token[0] === ":" ? ": " : token;
   });
 }
+
+/** Empty if the cost is the plain price. */
+export function savings({ costMicros, plainCostMicros, cachedTokens }: Usage) {
+  if (!plainCostMicros || plainCostMicros === costMicros) return "";
+  const saved = plainCostMicros - costMicros;
+  const change = saved > 0 ? `saved ${dollars(saved)} on` : `added ${dollars(-saved)} to`;
+  const cached = cachedTokens ? ` ${count(cachedTokens)} tokens were read from a cache.` : "";
+  return `Caches and batches ${change} the plain price of ${dollars(plainCostMicros)}.${cached}`;
+}
+
+/** Such as "read × 3, refund". */
+export function tally(names: string[]) {
+  const counts = new Map<string, number>();
+  for (const name of names) counts.set(name, (counts.get(name) ?? 0) + 1);
+  return [...counts].map(([name, n]) => (n > 1 ? `${name} × ${count(n)}` : name)).join(", ");
+}

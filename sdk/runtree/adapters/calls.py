@@ -102,7 +102,7 @@ async def model_call(
     try:
         return await _record(name, attempt, policy, StepFinished(model_call=True), identity)
     except RuntreeError as error:  # So that the run fails with this reason, and not with STEP_ERROR.
-        raise refusal(error.reason, error.message, error.field) from None
+        raise refusal(error.reason, error.message, error.field) from error
 
 
 def write(text: str) -> bool:

@@ -50,5 +50,5 @@ def spec_of(data: object, questions: Questions, options: DecideOptions) -> Spec:
 
 def read(result: Result) -> dict[str, Decision]:
     if error := result.error:
-        raise refusal(error.reason, error.message, error.field)
+        raise refusal(error.reason, error.message, error.field) from error
     return {name: Decision(**fields) for name, fields in result.value.items()}

@@ -8,6 +8,7 @@ from typing import Any, Generic, cast
 from typing_extensions import TypeVar
 
 from runtree.errors import InvalidRequest, RuntreeError, from_proto, refusal
+from runtree.errors.causes import coming_from
 from runtree.v1.run_pb2 import Reuse, RunResult, RunStatus, Usage
 from runtree.v1.run_service_pb2 import PollChildrenResponse
 from runtree.values import with_files
@@ -70,7 +71,8 @@ class Result(Generic[Out]):
         if self.status != Status.COMPLETED:
             state = f"run {self.run_id} is {self.status}" if self.run_id else "the child was refused"
             why = f": {self.error}" if self.error else ""
-            raise refusal("NOT_COMPLETED", f"{state}, so it has no value{why}") from self.error
+            error = refusal("NOT_COMPLETED", f"{state}, so it has no value{why}")
+            raise coming_from(error, child_run_id=self.run_id) from self.error
         if self.truncated:
             raise refusal("TOO_LARGE", f"the value of run {self.run_id} was left out of a large batch")
         data = (self.final_text or None) if self.structured is None else self.structured
@@ -94,6 +96,7 @@ class Child(Generic[Out]):
 
 
 def to_result(proto: RunResult, shape: Shape | None = None) -> Result:
+    has_failed = proto.HasField("error")
     result: Result = object.__new__(Result)  # A frozen class's own __init__ takes several times as long.
     vars(result).update(
         run_id=proto.run_id,
@@ -103,7 +106,7 @@ def to_result(proto: RunResult, shape: Shape | None = None) -> Result:
         final_text=proto.final_text,
         structured=with_files(proto.structured_payload.json),
         state=with_files(proto.state_payload.json) or {},
-        error=from_proto(proto.error) if proto.HasField("error") else None,
+        error=coming_from(from_proto(proto.error), child_run_id=proto.run_id) if has_failed else None,
         tool_calls=proto.tool_calls,
         tools_called=dict(sorted(proto.tools_called.items())) if proto.tools_called else {},
         wall_ms=proto.wall_ms,

@@ -220,16 +220,13 @@ class Journal(DiscreetExchange):
 
     async def _traced(self, call: Call) -> Action:
         assert call.attempt
-        began = self._loop.time()
         with in_span(self.assignment.traceparent, call.number):
-            attempted = await call.attempt(call)
-        if attempted.HasField("step"):
-            attempted.step.elapsed.FromMicroseconds(round((self._loop.time() - began) * 1e6))
-        return attempted
+            return await call.attempt(call)
 
     async def _attempt(self, call: Call) -> None:
         assert call.attempt
         async with self._host.attempt(call) as call.permit:
+            began = self._loop.time()
             try:
                 attempted = await (self._traced(call) if self.assignment.traceparent else call.attempt(call))
             finally:
@@ -239,4 +236,7 @@ class Journal(DiscreetExchange):
             if attempted.HasField("retry"):
                 call.failures += 1
                 self._not_due.add(call.number)
+            else:
+                elapsed = attempted.step.elapsed
+                elapsed.seconds, elapsed.nanos = divmod(round((self._loop.time() - began) * 1e9), 10**9)
             self._send(call.name(attempted))

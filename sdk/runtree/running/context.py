@@ -13,6 +13,7 @@ from runtree.agents.results import Out
 from runtree.agents.specs import duration
 from runtree.agents.talk import Message
 from runtree.errors import from_proto, refusal
+from runtree.errors.causes import coming_from
 from runtree.replay import draws, exceptions, old_digests, passages
 from runtree.replay.arguments import Transparent, code_of
 from runtree.replay.calls import QUESTION, Call, arguments_of
@@ -278,9 +279,9 @@ class Context(Children, Transparent):
 
         call.label, call.attempt, call.limit = f"the step {name!r}", attempt, policy.limit
         call.read_only = policy.read_only
-        step = (await (passages.call_once if once else Journal.call)(self._journal, call)).step
-        if step.HasField("error"):
-            raise exceptions.rebuild(step)
+        outcome = await (passages.call_once if once else Journal.call)(self._journal, call)
+        if (step := outcome.step).HasField("error"):
+            raise coming_from(exceptions.rebuild(step), call=outcome.call)
         value = with_files(step.value)
         return shape.load(value, "value") if shape else value
 
@@ -291,7 +292,7 @@ class Context(Children, Transparent):
         call = Call(label, digester.of_values(arguments_of(action)), action, old_digest=old_digest)
         outcome = await passages.call_once(self._journal, call)
         if outcome.HasField("error"):
-            raise from_proto(outcome.error)
+            raise coming_from(from_proto(outcome.error), call=outcome.call)
         return outcome
 
     def _random_bytes(self) -> bytes:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from runtree.agents.definitions import CodeAgent
 from runtree.errors import InvalidRequest
+from runtree.errors.causes import cause_of
 from runtree.errors.secrets import known_secrets
 from runtree.metered.accounts import current_journal
 from runtree.replay import exceptions
@@ -49,7 +50,8 @@ async def invoke(agent: CodeAgent, journal: Journal) -> None:
     except BaseException as exception:  # Even sys.exit() fails only its own run.
         if scope.closed:
             return
-        last = Action(finish=FinishRunRequest(error=(error := exceptions.describe(exception))))
+        error = exceptions.describe(exception)
+        last = Action(finish=FinishRunRequest(error=error, cause=cause_of(exception)))
         if not (scope.stopping and isinstance(exception, asyncio.CancelledError)):
             log.warning("agent %s raised:\n%s", agent.name, error.traceback or error.message)
     with suppress(asyncio.CancelledError):  # As when it is parked meanwhile. Then its finish is not sent.

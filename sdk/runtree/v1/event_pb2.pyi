@@ -13,6 +13,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from runtree.v1 import adapter_pb2 as _adapter_pb2
 from runtree.v1 import budget_pb2 as _budget_pb2
+from runtree.v1 import cause_pb2 as _cause_pb2
 from runtree.v1 import label_pb2 as _label_pb2
 from runtree.v1 import payload_pb2 as _payload_pb2
 from runtree.v1 import run_pb2 as _run_pb2
@@ -1034,6 +1035,7 @@ class RunEnd(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
     CLEANUP_SKIPPED_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     stop_reason: _builtins.str
     """Why, as in RunResult."""
     final_text: _builtins.str
@@ -1058,6 +1060,10 @@ class RunEnd(_message.Message):
     def error(self) -> _run_pb2.Error:
         """Why it failed."""
 
+    @_builtins.property
+    def cause(self) -> _cause_pb2.Cause:
+        """Unset if it came from nothing but the run itself, as from its own wall limit, or if that is not known."""
+
     def __init__(
         self,
         *,
@@ -1069,10 +1075,11 @@ class RunEnd(_message.Message):
         error: _run_pb2.Error | None = ...,
         truncated: _builtins.bool = ...,
         cleanup_skipped: _builtins.bool = ...,
+        cause: _cause_pb2.Cause | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "final_text_blob", b"final_text_blob", "structured", b"structured", "structured_payload", b"structured_payload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "error", b"error", "final_text_blob", b"final_text_blob", "structured", b"structured", "structured_payload", b"structured_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cleanup_skipped", b"cleanup_skipped", "error", b"error", "final_text", b"final_text", "final_text_blob", b"final_text_blob", "stop_reason", b"stop_reason", "structured", b"structured", "structured_payload", b"structured_payload", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "cleanup_skipped", b"cleanup_skipped", "error", b"error", "final_text", b"final_text", "final_text_blob", b"final_text_blob", "stop_reason", b"stop_reason", "structured", b"structured", "structured_payload", b"structured_payload", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1428,7 +1435,7 @@ class StepFinished(_message.Message):
 
     @_builtins.property
     def elapsed(self) -> _duration_pb2.Duration:
-        """How long its last attempt took. It is measured only while traces are on."""
+        """How long its last attempt took. Formats 1 and 2 have none."""
 
     def __init__(
         self,
@@ -1875,6 +1882,7 @@ class Prompted(_message.Message):
     REPAIR_FIELD_NUMBER: _builtins.int
     MESSAGE_SEQUENCES_FIELD_NUMBER: _builtins.int
     STOP_REASON_FIELD_NUMBER: _builtins.int
+    BUDGET_RUN_ID_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """What the model is told."""
     closing: _builtins.bool
@@ -1883,6 +1891,8 @@ class Prompted(_message.Message):
     """The model's last answer did not match the output schema."""
     stop_reason: _builtins.str
     """For the closing turn of a budget, the stop reason that the run will end with."""
+    budget_run_id: _builtins.str
+    """With that, as in Cause."""
     @_builtins.property
     def shown_run_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The children whose answers the text gives."""
@@ -1900,10 +1910,11 @@ class Prompted(_message.Message):
         repair: _builtins.bool = ...,
         message_sequences: _abc.Iterable[_builtins.int] | None = ...,
         stop_reason: _builtins.str = ...,
+        budget_run_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closing", b"closing", "message_sequences", b"message_sequences", "repair", b"repair", "shown_run_ids", b"shown_run_ids", "stop_reason", b"stop_reason", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_run_id", b"budget_run_id", "closing", b"closing", "message_sequences", b"message_sequences", "repair", b"repair", "shown_run_ids", b"shown_run_ids", "stop_reason", b"stop_reason", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,6 +10,7 @@ from google.protobuf import message as _message
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from runtree.v1 import cause_pb2 as _cause_pb2
 from runtree.v1 import event_pb2 as _event_pb2
 from runtree.v1 import payload_pb2 as _payload_pb2
 from runtree.v1 import run_pb2 as _run_pb2
@@ -216,6 +217,7 @@ class WatchRunRequest(_message.Message):
     RESULT_ONLY_FIELD_NUMBER: _builtins.int
     INCLUDE_VALUES_FIELD_NUMBER: _builtins.int
     INCLUDE_STEP_VALUES_FIELD_NUMBER: _builtins.int
+    IN_PAGES_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     after_sequence: _builtins.int
@@ -228,6 +230,8 @@ class WatchRunRequest(_message.Message):
     """Send events with their large prompts, messages, answers and state, as far as each fits a message."""
     include_step_values: _builtins.bool
     """The same for the large values of steps."""
+    in_pages: _builtins.bool
+    """Send events that are ready together as one page, which makes a long history quicker to read."""
     def __init__(
         self,
         *,
@@ -237,14 +241,39 @@ class WatchRunRequest(_message.Message):
         result_only: _builtins.bool = ...,
         include_values: _builtins.bool = ...,
         include_step_values: _builtins.bool = ...,
+        in_pages: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "include_descendants", b"include_descendants", "include_step_values", b"include_step_values", "include_values", b"include_values", "result_only", b"result_only", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "in_pages", b"in_pages", "include_descendants", b"include_descendants", "include_step_values", b"include_step_values", "include_values", b"include_values", "result_only", b"result_only", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WatchRunRequest: _TypeAlias = WatchRunRequest  # noqa: Y015
+
+@_typing.final
+class EventPage(_message.Message):
+    """Events, in order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[_event_pb2.RunEvent]:
+        """At least two."""
+
+    def __init__(
+        self,
+        *,
+        events: _abc.Iterable[_event_pb2.RunEvent] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EventPage: _TypeAlias = EventPage  # noqa: Y015
 
 @_typing.final
 class WatchRunResponse(_message.Message):
@@ -253,10 +282,15 @@ class WatchRunResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     EVENT_FIELD_NUMBER: _builtins.int
+    PAGE_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def event(self) -> _event_pb2.RunEvent:
         """One event."""
+
+    @_builtins.property
+    def page(self) -> Global___EventPage:
+        """Several, if the request has in_pages."""
 
     @_builtins.property
     def result(self) -> _run_pb2.RunResult:
@@ -266,13 +300,14 @@ class WatchRunResponse(_message.Message):
         self,
         *,
         event: _event_pb2.RunEvent | None = ...,
+        page: Global___EventPage | None = ...,
         result: _run_pb2.RunResult | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "kind", b"kind", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "kind", b"kind", "page", b"page", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "kind", b"kind", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "kind", b"kind", "page", b"page", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["event", "result"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["event", "page", "result"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1111,6 +1146,7 @@ class FinishRunRequest(_message.Message):
     STRUCTURED_FIELD_NUMBER: _builtins.int
     STRUCTURED_PAYLOAD_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     final_text: _builtins.str
@@ -1127,6 +1163,10 @@ class FinishRunRequest(_message.Message):
     def error(self) -> _run_pb2.Error:
         """Fails the run, which cancels its attached children."""
 
+    @_builtins.property
+    def cause(self) -> _cause_pb2.Cause:
+        """With an error, the child or the call that it came from."""
+
     def __init__(
         self,
         *,
@@ -1135,10 +1175,11 @@ class FinishRunRequest(_message.Message):
         structured: _struct_pb2.Value | None = ...,
         structured_payload: _payload_pb2.Payload | None = ...,
         error: _run_pb2.Error | None = ...,
+        cause: _cause_pb2.Cause | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "structured", b"structured", "structured_payload", b"structured_payload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "error", b"error", "structured", b"structured", "structured_payload", b"structured_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "final_text", b"final_text", "run_id", b"run_id", "structured", b"structured", "structured_payload", b"structured_payload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "error", b"error", "final_text", b"final_text", "run_id", b"run_id", "structured", b"structured", "structured_payload", b"structured_payload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

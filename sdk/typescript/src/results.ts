@@ -2,6 +2,7 @@
 
 import { create } from "@bufbuild/protobuf";
 
+import { comingFrom } from "./causes.js";
 import { refusal, type RuntreeError } from "./errors.js";
 import { type Source, withFiles } from "./file.js";
 import * as pb from "./gen/runtree/v1/run_pb.js";
@@ -64,7 +65,7 @@ export function toResult(result: pb.RunResult, source: Source): Result {
     cleanupSkipped: result.cleanupSkipped,
     structured: withFiles(fromPayload(result.structuredPayload), result.structuredPayload?.json, source),
     state: withFiles(fromObjectPayload(result.statePayload), result.statePayload?.json, source),
-    error: error && refusal(error.reason, error.message, error.field, error.traceback),
+    error: error && comingFrom(refusal(error.reason, error.message, error.field, error.traceback), { childRunId: runId }),
     wallMs: Number(result.wallMs),
     usage: toUsage(result.usage),
     totalUsage: toUsage(result.totalUsage),

@@ -11,6 +11,7 @@ from runtree.v1 import run_service_pb2 as rpc
 from runtree.v1.store_pb2 import Command
 from runtree_projections import words
 from runtree_service import schemas
+from runtree_service.api.event_pages import alone, paged
 from runtree_service.api.gate import needs
 from runtree_service.api.sizes import MAX_MESSAGE_BYTES, cut_error
 from runtree_service.domain.commands import commands, spawning
@@ -86,9 +87,10 @@ class RunService:
         await reader.check(caller, request.after_sequence, "after_sequence")
         yield None
         if not request.result_only:
-            async with aclosing(reader.events(request.after_sequence, request.include_descendants)) as events:
-                async for event in events:
-                    yield rpc.WatchRunResponse(event=event)
+            async with aclosing(reader.pages(request.after_sequence, request.include_descendants)) as pages:
+                async for page in pages:
+                    for response in paged(page) if request.in_pages else map(alone, page):
+                        yield response
         yield rpc.WatchRunResponse(result=await reader.result(request.include_descendants))
 
     @needs(READ)

@@ -1,11 +1,7 @@
 """`runtree demo`: a real server, a dropped connection, an approval and a retry, in one process."""
 
-import asyncio
-import signal
 import tempfile
-import threading
 import uuid
-import webbrowser
 from contextlib import aclosing
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +13,7 @@ from runtree import Client, Result, RunHandle, Status
 from runtree.v1.run_pb2 import Run
 from runtree_projections import summaries
 from runtree_service.cli import render
+from runtree_service.cli.browsing import open_page, stay_up
 from runtree_service.cli.common import Config, command, fail
 from runtree_service.cli.forks import bill
 from runtree_service.cli.logs import start_logging
@@ -81,25 +78,11 @@ async def demo(
                 _summarise(console, result)
             finally:
                 if open_:  # A review that failed is worth a look too.
-                    await _stay_up(console, _page(server.url, result.run_id))
+                    await stay_up(console, _page(server.url, result.run_id))
 
 
 def _page(url: str, run_id: str) -> str:
     return f"{url}/#/runs/{run_id}"
-
-
-def _open(console: Console, page: str) -> None:
-    console.print(f"Opening {page}", soft_wrap=True)
-    # With some browsers the call lasts as long as the window does.
-    threading.Thread(target=webbrowser.open, args=[page], daemon=True).start()
-
-
-async def _stay_up(console: Console, page: str) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    console.print(f"\nThe dashboard is at {page} until you press Ctrl-C.", soft_wrap=True)
-    await stop.wait()
 
 
 class Watcher:
@@ -140,7 +123,7 @@ async def _run_and_rejoin(
             run = await client.start("lead", folder, params=params, idempotency_key=key)
             console.print(f"Started run {run.run_id} with the key {key}")
             if url:
-                _open(console, _page(url, run.run_id))
+                open_page(console, _page(url, run.run_id))
             await watcher.follow(client, run, leave_early=True)
         console.print(f"Dropped the connection after event {watcher.seen}. The tree goes on.", style="yellow")
         async with Client(address) as client:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
-from runtree import Budget, Context, File, Result, RuntreeError, Spec, Status
+from runtree import Budget, Context, File, Result, RuntreeError, Spec, Status, WrongState
 from runtree_service.teams.definition import Ask, Decide, Each, End, Many, Options, Parallel, Task, Team, Work
 from runtree_service.teams.expressions import BadExpression, Evaluator
 from runtree_service.teams.graph import graph_of
@@ -141,8 +141,9 @@ def _options(given: Options) -> dict[str, Any]:
 
 
 def _value(result: Result) -> Any:
-    if result.status != Status.COMPLETED:
+    try:
+        return "" if result.value is None else result.value
+    except WrongState as failure:
         who = f"{result.agent} ended as {result.status}" if result.run_id else "a child was refused"
         reason = result.error.reason if result.error else "NOT_COMPLETED"
-        raise RuntreeError(reason, f"{who}: {result.error or result.stop_reason}")
-    return "" if result.value is None else result.value
+        raise RuntreeError(reason, f"{who}: {result.error or result.stop_reason}") from failure

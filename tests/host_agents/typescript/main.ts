@@ -4,6 +4,7 @@ import { readFileSync } from "node:fs";
 import { parseArgs } from "node:util";
 import { serve } from "runtree/worker";
 import "./basics.js";
+import "./blaming.js";
 import "./continuing.js";
 import "./deciding.js";
 import "./exact.js";

@@ -41,8 +41,12 @@ export function CallView({ run, call, now, open }: { run: Run; call: Call; now: 
       <Dot of={state} />
       <b>{call.name}</b>
       {call.reused && <span class="chip reused">reused</span>}
+      {call.tool && <span class="chip">tool</span>}
+      {call.requests && <span class="chip">{plural(call.requests.length, "model call")}</span>}
       {tries > 1 && <span class="chip">{plural(tries, "attempt")}</span>}
-      <code class="dim">{(error?.message ?? input ?? (typeof output === "string" ? output : "")).slice(0, 200)}</code>
+      <code class="dim">
+        {(error?.message ?? (input || undefined) ?? (typeof output === "string" ? output : "")).slice(0, 200)}
+      </code>
       <span class="dim">
         {state === "waiting" ? state : call.time !== undefined && duration((call.endTime ?? now) - call.time)}
       </span>
@@ -50,7 +54,13 @@ export function CallView({ run, call, now, open }: { run: Run; call: Call; now: 
   );
   const body = () => (
     <>
-      {kind === "tool" && <Clipped text={input ?? ""} />}
+      {(kind === "tool" || (kind === "step" && input)) && <Clipped text={input ?? ""} />}
+      {call.requests?.slice(-AT_ONCE).map(({ sequence, model }) => (
+        <div key={`${sequence}`} class="attempt">
+          <span class="dim">A call of {model || "a model"}</span>
+          <TranscriptLink runId={run.id} sequence={sequence} />
+        </div>
+      ))}
       {attempts.slice(-AT_ONCE).map((attempt) => (
         <AttemptView
           key={`${attempt.sequence}`}
@@ -94,21 +104,27 @@ function AttemptView({
   number: number;
   isModel: boolean;
 }) {
-  const [reading, setReading] = useState(false);
   return (
     <div class="attempt">
       <span class="dim">
         Attempt {number}
         {attempt.retryTime && ` failed, and the next is due ${when(attempt.retryTime)}`}
       </span>
-      {isModel && (
-        <button class="link" onClick={() => setReading(true)}>
-          Transcript
-        </button>
-      )}
+      {isModel && <TranscriptLink runId={run.id} sequence={attempt.sequence} />}
       {attempt.error && <ErrorView error={attempt.error} />}
-      {reading && <Transcript runId={run.id} sequence={attempt.sequence} close={() => setReading(false)} />}
     </div>
+  );
+}
+
+function TranscriptLink(call: { runId: string; sequence: bigint }) {
+  const [reading, setReading] = useState(false);
+  return (
+    <>
+      <button class="link" onClick={() => setReading(true)}>
+        Transcript
+      </button>
+      {reading && <Transcript {...call} close={() => setReading(false)} />}
+    </>
   );
 }
 

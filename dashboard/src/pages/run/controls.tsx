@@ -19,7 +19,7 @@ const MAX_MESSAGES = 100;
 
 /** A run that `holds` a batch has no Resume, which would approve it. */
 export function Controls({ run, off, holds }: { run: Run; off?: string; holds: boolean }) {
-  const action = useAction();
+  const action = useAction(run.status);
   const [cancelling, setCancelling] = useState(false);
   const [runId, paused] = [run.id, run.status === "paused"];
   const press = () =>

@@ -4,20 +4,23 @@ import { type RunEvent, Runner } from "v1/event_pb";
 import type { Payload } from "v1/payload_pb";
 import { SpawnMode } from "v1/run_pb";
 import { QuestionKind, Verdict } from "v1/talk_pb";
-import { failedCall } from "../../data/cause";
+import { toolsCalled } from "../../data/calls";
 import type { Run } from "../../data/run";
 import type { Asked, Tree } from "../../data/tree";
 import { tokensOf, type Usage } from "../../data/values";
-import { cost, count, dollars, duration, fault, reuse, when } from "../../ui/format";
-import { Facts, Json, labelLinks, Meter, Section, Status } from "../../ui/parts";
+import { cost, count, dollars, duration, fault, reuse, savings, tally, when } from "../../ui/format";
+import { Facts, Json, labelLinks, Meter, pairs, Section, Status } from "../../ui/parts";
 import { href } from "../../ui/route";
 import { AnswerText, Files, PlainText, Value } from "../../ui/value";
 import { chatLink } from "../chats";
-import { CallList, CallView, ErrorView } from "./calls";
+import { CallList } from "./calls";
 import { Controls, Messages } from "./controls";
 import { Decisions } from "./decisions";
 import { Changes } from "./diff";
+import { Ending } from "./ending";
 import { eventJson } from "./log";
+import { showTree } from "./shown";
+import { Standing } from "./standing";
 import { TeamGraph } from "./team";
 
 const MAX_LISTED = 100;
@@ -36,35 +39,23 @@ export function Detail({
   event?: RunEvent;
 }) {
   const { spec, end } = run;
-  const answer = run.returned ?? (run.status === "completed" ? end : undefined);
+  const isClosing = run.closing === "answered" && run.status === "failed";
+  const answer = run.returned ?? (run.status === "completed" || isClosing ? end : undefined);
   const asked = [...tree.questions.values()].filter(({ question }) => question.runId === run.id);
   const answered = asked.filter((each) => each.answer).slice(-MAX_LISTED);
   const holds = asked.some(({ question, answer }) => !answer && question.kind === QuestionKind.FAN_OUT);
-  const call = failedCall(run);
   return (
     <>
       <header>
+        <button class="link to-tree" onClick={showTree}>
+          ↑ Tree
+        </button>
         <h2>{spec.agent}</h2>
         <Status of={run.status} />
         <Controls {...{ run, off, holds }} />
       </header>
-      {call && (
-        <Section title={run.status === "failed" ? "Failed call" : "Cut short"}>
-          <CallView key={call.key} {...{ run, call, now }} open />
-        </Section>
-      )}
-      {end?.error && (
-        <Section title="Error">
-          <ErrorView error={end.error} />
-        </Section>
-      )}
-      {run.parked && <Text title="Parked" text={run.parked.message} />}
-      {run.queued && !end && (
-        <Section title="Waiting">
-          <p class="text">It has not begun, as {run.queued.reason}</p>
-          {run.queued.runId && <a href={href("runs", run.queued.runId)}>That turn</a>}
-        </Section>
-      )}
+      <Ending {...{ tree, run, now }} />
+      <Standing run={run} />
       <TeamGraph run={run} />
       <Decisions run={run} />
       <Spent run={run} />
@@ -79,13 +70,13 @@ export function Detail({
           <Files runId={run.id} files={spec.files} />
         </Section>
       )}
-      {run.text && (
+      {run.text && !(isClosing && run.text === answer?.finalText) && (
         <Section title="Output">
           <AnswerText runId={run.id} text={run.text} streaming={run.status === "running"} />
         </Section>
       )}
-      {answer?.finalText && answer.finalText !== run.text && (
-        <Section title="Answer">
+      {answer?.finalText && (isClosing || answer.finalText !== run.text) && (
+        <Section title={isClosing ? "Closing answer" : "Answer"}>
           <AnswerText runId={run.id} text={answer.finalText} blob={answer.finalTextBlob} />
         </Section>
       )}
@@ -175,6 +166,7 @@ function Spent({ run }: { run: Run }) {
           {line("Subtree", run.total)}
         </tbody>
       </table>
+      {savings(run.total) && <p class="savings">{savings(run.total)}</p>}
       {run.total.estimated && <p class="dim">A call of unknown outcome is counted at its upper bound.</p>}
       {run.total.costIncomplete && <p class="dim">A model has no known price, so the cost is too low.</p>}
       {meters}
@@ -185,6 +177,18 @@ function Spent({ run }: { run: Run }) {
 function About({ run, now }: { run: Run; now: number }) {
   const { spec, terms } = run;
   const { runs, calls, saved } = run.reuse;
+  const labelled = run.events
+    .filter(({ kind }) => kind.case === "labelled")
+    .slice(-MAX_LISTED)
+    .map(
+      ({ kind, sequence }) =>
+        kind.case === "labelled" && (
+          <p>
+            {pairs(kind.value.labels).join(", ")}{" "}
+            <a href={href("runs", run.id, { at: `${sequence}` })}>at event {count(sequence)}</a>
+          </p>
+        ),
+    );
   const [time, original] = [run.elapsed(now), terms.originalRunIds[0]];
   return (
     <Section title="About">
@@ -199,6 +203,7 @@ function About({ run, now }: { run: Run; now: number }) {
           Mode: terms.mode && SpawnMode[terms.mode]?.toLowerCase(),
           Runner: Runner[terms.runner]?.toLowerCase(),
           Model: run.model,
+          "Tools called": tally(toolsCalled(run.calls).map(({ name }) => name)),
           User: terms.user,
           Schedule: terms.schedule && <a href={href("schedules", terms.schedule)}>{terms.schedule}</a>,
           Conversation:
@@ -211,6 +216,7 @@ function About({ run, now }: { run: Run; now: number }) {
           Original: original && <a href={href("runs", original)}>{original}</a>,
           Reused: Boolean(runs || calls || tokensOf(saved) || saved.costMicros) && reuse(run.reuse),
           Labels: labelLinks(spec.labels),
+          "Set midway": labelled.length > 0 && labelled,
         }}
       />
     </Section>

@@ -1,56 +1,104 @@
-// Retrying and forking a tree, and the links between a fork and its original.
+// Retrying, forking and rehearsing a tree, and the links between a fork and its original.
 
-import { useState } from "preact/hooks";
+import { useMemo } from "preact/hooks";
+import type { History } from "../../data/history";
 import type { Run } from "../../data/run";
 import { runs } from "../../data/server";
 import { ms, statusOf } from "../../data/values";
 import { once, Trigger, useAction } from "../../ui/action";
 import { count, dollars, reuse, when } from "../../ui/format";
-import { usePolled } from "../../ui/hooks";
+import { useDraft, usePolled } from "../../ui/hooks";
 import { Alert, Dialog, Dot, Field } from "../../ui/parts";
 import { go, href } from "../../ui/route";
-import { toLimit } from "../../ui/typed";
+import { toLimit, toNumber } from "../../ui/typed";
 
-/** At zero, it retries. */
-export function ForkDialog({ root, at, close }: { root: Run; at: number; close: () => void }) {
-  const [model, setModel] = useState("");
-  const [cost, setCost] = useState("");
-  const [tokens, setTokens] = useState("");
-  const action = useAction();
-  const { agent, budget: before } = root.spec;
+/** A number is the event to fork from. */
+export type Forking = "retry" | "rehearsal" | number;
+
+const EMPTY = { model: "", cost: "", tokens: "", seconds: "" };
+const WORDS = {
+  retry: { verb: "Retry", effect: "It reuses all that succeeded, and pays only for the rest." },
+  fork: {
+    verb: "Fork",
+    effect: "It reuses what had settled by that event. All later work is done again, with its effects.",
+  },
+  rehearsal: {
+    verb: "Rehearse",
+    effect:
+      "Its model calls are made anew and paid for. Tools, steps and people's answers come from the record, so it has no other effect.",
+  },
+};
+
+export function ForkDialog({
+  history,
+  how,
+  choose,
+}: {
+  history: History;
+  how: Forking;
+  choose: (how?: Forking) => void;
+}) {
+  const root = history.latest.root!;
+  const [typed, set] = useDraft(`fork ${root.id}`, EMPTY);
+  const action = useAction(how);
+  const [kind, at] = typeof how === "number" ? (["fork", how] as const) : [how, 0];
+  const [{ verb, effect }, { agent, maxWallSeconds: wall = 0 }, before] = [WORDS[kind], root.spec, root.budget];
+  const close = () => choose(undefined);
+  const isWhole = useMemo(
+    () =>
+      kind !== "rehearsal" &&
+      [...(at ? history.asOf(at) : history.latest).runs.values()].every((run) => run.status === "completed"),
+    [how],
+  );
   const fork = () =>
-    action.run(`${at ? "fork" : "retry"} ${agent}`, async () => {
+    action.run(`${verb.toLowerCase()} ${agent}`, async () => {
+      const { model, cost, tokens, seconds } = typed;
       const maxCostMicros = toLimit(cost, "The cost budget", "dollars") || before?.maxCostMicros;
       const maxTokens = toLimit(tokens, "The token budget", "tokens") || before?.maxTokens;
       const budget = cost.trim() || tokens.trim() ? { maxCostMicros, maxTokens, ask: before?.ask } : undefined;
-      const request = { runId: root.id, atSequence: BigInt(at), model: model.trim(), budget };
-      go(href("runs", (await once(runs.forkRun, request)).runId));
+      const maxWallSeconds = seconds.trim() ? toNumber(seconds, "The wall limit") : undefined;
+      const request = {
+        runId: root.id,
+        atSequence: BigInt(at),
+        rehearsal: kind === "rehearsal",
+        model: model.trim(),
+        budget,
+        maxWallSeconds,
+      };
+      const { runId } = await once(runs.forkRun, request);
+      set(undefined);
+      go(href("runs", runId));
     });
+  const field = (name: keyof typeof EMPTY, label: string, placeholder: string) => (
+    <Field {...{ label, placeholder }} value={typed[name]} set={(value) => set({ ...typed, [name]: value })} />
+  );
   return (
-    <Dialog title={at ? `Fork ${agent} from event ${count(at)}?` : `Retry ${agent}?`} close={close}>
-      <p>
-        A new tree runs on today's code.{" "}
-        {at
-          ? "It reuses what had settled by that event. All later work is done again, with its effects."
-          : "It reuses all that succeeded, and pays only for the rest."}
-      </p>
-      <Field label="Model" placeholder="As before" value={model} set={setModel} />
-      <Field
-        label="Cost budget, in dollars"
-        placeholder={before?.maxCostMicros ? dollars(before.maxCostMicros) : "None"}
-        value={cost}
-        set={setCost}
-      />
-      <Field
-        label="Token budget"
-        placeholder={before?.maxTokens ? `${before.maxTokens}` : "None"}
-        value={tokens}
-        set={setTokens}
-      />
+    <Dialog title={`${verb} ${agent}${at ? ` from event ${count(at)}` : ""}?`} close={close}>
+      {isWhole ? (
+        <p class="banner" role="note">
+          <span>
+            Nothing is left to run, as every run had completed. The new tree would copy the old answers, and call no
+            model.{" "}
+            <button class="link" onClick={() => choose("rehearsal")}>
+              Rehearse instead
+            </button>
+          </span>
+        </p>
+      ) : (
+        <p>A new tree runs on today's code. {effect}</p>
+      )}
+      {field("model", "Model", "As before")}
+      {field("cost", "Cost budget, in dollars", before?.maxCostMicros ? dollars(before.maxCostMicros) : "None")}
+      {field("tokens", "Token budget", before?.maxTokens ? `${before.maxTokens}` : "None")}
+      {field(
+        "seconds",
+        "Wall limit, in seconds",
+        root.terms.defaulted.includes("max_wall_seconds") || kind === "rehearsal" ? "The default" : `${wall}`,
+      )}
       <div class="buttons">
         <button onClick={close}>Close</button>
         <Trigger action={action} kind="primary" press={fork}>
-          {at ? "Start the fork" : "Start the retry"}
+          {`Start the ${kind}`}
         </Trigger>
       </div>
       <Alert>{action.error}</Alert>
@@ -58,37 +106,49 @@ export function ForkDialog({ root, at, close }: { root: Run; at: number; close: 
   );
 }
 
+export const forkName = (isRehearsal: boolean, at: bigint) =>
+  isRehearsal ? "Rehearsal" : at ? `Fork from event ${count(at)}` : "Retry";
+
 export function Relatives({ root }: { root: Run }) {
-  const { fork } = root.terms;
-  const forks = usePolled(
-    [],
-    (options) => runs.listRuns({ filter: { forkedFrom: root.id }, pageSize: 20 }, options),
-    5000,
-  ).value;
+  const { fork, rehearsal } = root.terms;
+  const lists =
+    usePolled(
+      [],
+      (options) =>
+        Promise.all(
+          [false, true].map((rehearsals) =>
+            runs.listRuns({ filter: { forkedFrom: root.id, rehearsals }, pageSize: 20 }, options),
+          ),
+        ),
+      5000,
+    ).value ?? [];
+  const forks = lists.flatMap((list) => list.runs);
   return (
     <>
       {fork && (
         <section class="banner plain" aria-label="Original">
           <span>
-            {fork.atSequence ? `A fork from event ${count(fork.atSequence)} of ` : "A retry of "}
-            <a href={href("runs", fork.runId, { at: `${fork.atSequence || ""}` })}>{fork.runId}</a>. It reused{" "}
-            {reuse(root.reuse)}.
+            A {forkName(rehearsal, fork.atSequence).toLowerCase()} of{" "}
+            <a href={href("runs", fork.runId, { at: `${(!rehearsal && fork.atSequence) || ""}` })}>{fork.runId}</a>.{" "}
+            {rehearsal
+              ? "It has no effect: only its model calls and read-only calls are made anew."
+              : `It reused ${reuse(root.reuse)}.`}
+            {root.reused && " Nothing was left to run."}
           </span>
           <a class="button" href={href("compare", root.id)}>
             Compare
           </a>
         </section>
       )}
-      {forks?.runs[0] && (
+      {forks[0] && (
         <section class="banner plain" aria-label="Forks">
           <span class="forks">
-            {forks.runs.map(({ runId, status, forkedAtSequence: at, spawnTime }) => (
+            {forks.map(({ runId, status, rehearsal, forkedAtSequence: at, spawnTime }) => (
               <a key={runId} href={href("runs", runId)}>
-                <Dot of={statusOf(status)} /> {at ? `Forked from event ${count(at)}` : "Retried"} on{" "}
-                {when(ms(spawnTime))}
+                <Dot of={statusOf(status)} /> {forkName(rehearsal, at)}, {when(ms(spawnTime))}
               </a>
             ))}
-            {forks.nextPageToken && <span class="dim">and earlier ones</span>}
+            {lists.some((list) => list.nextPageToken) && <span class="dim">and earlier ones</span>}
           </span>
         </section>
       )}

@@ -1,24 +1,28 @@
 // A tree's page. All of it is folded from the tree's events, up to the one that the slider names.
 
 import { useState } from "preact/hooks";
+import { Runner } from "v1/event_pb";
 import { History } from "../../data/history";
 import type { Run } from "../../data/run";
+import { may } from "../../data/session";
 import type { Tree } from "../../data/tree";
 import { ms, tokensOf } from "../../data/values";
-import { cost, count, duration, plural, short } from "../../ui/format";
+import { cost, count, dollars, duration, plural, short } from "../../ui/format";
 import { useKeys, useSource, useTitle } from "../../ui/hooks";
 import { Dot, Figure, Notice, type Parent, Status, statusName, Waiting } from "../../ui/parts";
 import { amend, param, route } from "../../ui/route";
 import { Banners } from "./banners";
 import { Detail } from "./detail";
-import { ForkDialog } from "./forks";
+import { DeleteDialog } from "./deleting";
+import { ForkDialog, type Forking } from "./forks";
 import { Log } from "./log";
 import { Waterfall } from "./waterfall";
 
 export function RunPage({ rootId }: { rootId: string }) {
   const history = useSource(() => new History(rootId), []);
   const { events, latest, link, loading } = history;
-  const [forkAt, setForkAt] = useState<number>();
+  const [forking, setForking] = useState<Forking>();
+  const [deleting, setDeleting] = useState(false);
   useTitle(latest.root?.spec.agent ?? "Run");
   // The event that the page is held at. Zero follows the latest.
   const at = Math.min(Math.max(0, parseInt(param("at")) || 0), latest.sequence);
@@ -27,6 +31,9 @@ export function RunPage({ rootId }: { rootId: string }) {
   useKeys(keys);
   const tree = at ? history.asOf(at) : latest;
   const { root } = tree;
+  if (root && link.error?.reason === "RUN_NOT_FOUND") {
+    return <Notice title="This tree is gone">It has been pruned or deleted since this page was opened.</Notice>;
+  }
   if (link.error || !root) return <Waiting link={link} />;
 
   const end = Math.max(ms(latest.last?.time), latest.live && !loading ? Date.now() : 0);
@@ -34,15 +41,36 @@ export function RunPage({ rootId }: { rootId: string }) {
   const off = loading ? "The events are still loading" : at ? "Go to the latest event first" : undefined;
   const runId = route.id.replace(/:.*/, ""); // A refused child's row selects its parent.
   const run = tree.runs.get(runId);
+  const mayFork = may("write") && !root.terms.rehearsal && root.terms.runner !== Runner.JOB;
+  // They stay in their place while the tree is live.
+  const notYet = loading ? off : latest.live ? "The tree has not ended" : undefined;
+  const hasFailed = ["failed", "timed_out", "cancelled"].includes(latest.root!.status);
   const place = `Event ${count(tree.sequence)} of ${count(loading ? history.expected : latest.sequence)}`;
   return (
     <main class="run" aria-busy={loading}>
       <Summary tree={tree} root={root} now={now} loading={loading}>
-        {!latest.live && !loading && (
-          <button class={latest.root?.status === "completed" ? "" : "primary"} onClick={() => setForkAt(0)}>
-            Retry
-          </button>
-        )}
+        <div class="buttons">
+          {mayFork && (
+            <>
+              <button
+                class={hasFailed ? "primary" : ""}
+                disabled={Boolean(notYet)}
+                title={notYet}
+                onClick={() => setForking("retry")}
+              >
+                Retry
+              </button>
+              <button disabled={Boolean(notYet)} title={notYet} onClick={() => setForking("rehearsal")}>
+                Rehearse
+              </button>
+            </>
+          )}
+          {may("write") && (
+            <button class="danger" disabled={loading} onClick={() => setDeleting(true)}>
+              Delete
+            </button>
+          )}
+        </div>
       </Summary>
       <Banners tree={tree} root={root} off={off} loading={loading} />
       <div class="card timeline">
@@ -64,7 +92,7 @@ export function RunPage({ rootId }: { rootId: string }) {
             onInput={({ currentTarget }) => seek(currentTarget.valueAsNumber)}
           />
           <span class="place">{place}</span>
-          <button onClick={() => setForkAt(tree.sequence)}>Fork here</button>
+          {mayFork && <button onClick={() => setForking(tree.sequence)}>Fork here</button>}
           <button class={at ? "primary" : ""} disabled={!at} onClick={keys.l}>
             {latest.live ? "Live" : "Latest"}
           </button>
@@ -78,7 +106,8 @@ export function RunPage({ rootId }: { rootId: string }) {
           <Absent history={history} runId={runId} />
         )}
       </aside>
-      {forkAt !== undefined && <ForkDialog root={root} at={forkAt} close={() => setForkAt(undefined)} />}
+      {forking && <ForkDialog history={history} how={forking} choose={setForking} />}
+      {deleting && <DeleteDialog tree={latest} close={() => setDeleting(false)} />}
     </main>
   );
 }
@@ -112,6 +141,7 @@ function Summary({
         <div>
           <h1>{root.spec.agent}</h1>
           {loading ? <span class="dim">loading…</span> : <Status of={root.status} />}
+          {root.terms.rehearsal && <span class="chip rehearsal">rehearsal</span>}
           <span class="prompt">{root.title}</span>
         </div>
         <div class="tally">
@@ -129,10 +159,13 @@ function Summary({
           ))}
         </div>
       </div>
-      {children}
       <Figure name="Time" value={duration(root.elapsed(now) ?? 0)} />
       <Figure name="Tokens" value={short(tokensOf(root.total))} />
       <Figure name="Cost" value={cost(root.total)} />
+      {root.total.plainCostMicros > root.total.costMicros && (
+        <Figure name="Plain price" value={dollars(root.total.plainCostMicros)} />
+      )}
+      {children}
     </div>
   );
 }

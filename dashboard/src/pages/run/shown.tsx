@@ -31,8 +31,20 @@ const ORDERS = [
 export const isNarrowed = () => FILTERS.some(param);
 const unfiltered = () => Object.fromEntries(FILTERS.map((name) => [name, ""]));
 
+/** On a narrow screen the panel is below the tree. */
+export function showPanel() {
+  requestAnimationFrame(() => document.querySelector(".detail")?.scrollIntoView({ block: "nearest" }));
+}
+
+export function showTree() {
+  document.querySelector(".timeline")?.scrollIntoView({ block: "nearest" });
+}
+
 /** Selects a run, whatever was hiding it. */
-export const reveal = (run: Run) => amend(unfiltered(), run.id);
+export function reveal(run: Run) {
+  amend(unfiltered(), run.id);
+  showPanel();
+}
 
 /** The rows: each match below its ancestors, which are there to show the way. */
 export function arrange(root: Run, now: number, collapsed: Set<string>) {
@@ -51,18 +63,21 @@ export function arrange(root: Run, now: number, collapsed: Set<string>) {
     ["time", (run) => -(run.elapsed(now) ?? 0)],
     ["cost", (run) => -Number(run.total.costMicros)],
   ]).get(param("sort"));
-  const matches = new Set<Item>();
-  function rows(item: Item): Item[] {
-    if (!narrowed || fits(item)) matches.add(item);
-    const own = matches.has(item) ? [item] : [];
-    if (!(item instanceof Run)) return own;
-    const children = rank ? item.children.toSorted((a, b) => rank(a) - rank(b)) : item.children;
-    const below = (
-      param("sort") === "status" ? [...item.refused, ...children] : [...children, ...item.refused]
-    ).flatMap(rows);
-    return !below.length ? own : collapsed.has(item.id) ? [item] : [item, ...below];
+  const [items, onlyAbove, refusedFirst] = [[] as Item[], new Set<Item>(), param("sort") === "status"];
+  function add(item: Item) {
+    const after = items.push(item);
+    if (item instanceof Run) {
+      if (refusedFirst) item.refused.forEach(add);
+      (rank ? item.children.toSorted((a, b) => rank(a) - rank(b)) : item.children).forEach(add);
+      if (!refusedFirst) item.refused.forEach(add);
+    }
+    const [matches, leadsOn] = [!narrowed || fits(item), items.length > after];
+    if (!leadsOn && !matches) items.pop();
+    else if (!matches) onlyAbove.add(item);
+    if (leadsOn && collapsed.has(item.id)) items.length = after;
   }
-  return { items: rows(root), matches };
+  add(root);
+  return { items, onlyAbove };
 }
 
 const atLeast = (name: string, label: string) => (typed: string) => {

@@ -8,7 +8,8 @@ import { costIfAny, duration, fault } from "../../ui/format";
 import { Dot, Notice, statusName } from "../../ui/parts";
 import { amend, param, route } from "../../ui/route";
 import { Place, type RowProps, Rows } from "../../ui/rows";
-import { arrange, type Item, TreeFilters } from "./shown";
+import { arrange, type Item, showPanel, TreeFilters } from "./shown";
+import { markOf } from "./standing";
 
 const STEPS = [1, 2, 5, 10, 20, 50, 100, 200, 500].concat(
   [1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 21_600, 86_400].map((s) => s * 1000),
@@ -16,6 +17,11 @@ const STEPS = [1, 2, 5, 10, 20, 50, 100, 200, 500].concat(
 const TICK_PIXELS = 80;
 const percent = (share: number) => `${(100 * share).toFixed(2)}%`;
 const select = (item?: Item) => item && amend({}, item.id);
+
+function tap({ target }: MouseEvent, item: Item) {
+  select(item);
+  if (!(target as Element).matches("[aria-expanded] .twist")) showPanel();
+}
 
 export function Waterfall({ root, now, end, past }: { root: Run; now: number; end: number; past: boolean }) {
   const axis = useRef<HTMLSpanElement>(null);
@@ -26,32 +32,33 @@ export function Waterfall({ root, now, end, past }: { root: Run; now: number; en
     [view],
   );
   useMemo(() => collapsed.forEach((id) => route.id.startsWith(`${id}.`) && collapsed.delete(id)), [route.id]);
-  const { items, matches } = arrange(root, now, collapsed);
+  const { items, onlyAbove } = arrange(root, now, collapsed);
 
   const whole = Math.max(end - root.spawnTime, 1);
   const share = (time: number) => (time - root.spawnTime) / whole;
   const room = Math.max(1, (axis.current?.clientWidth ?? 0) / TICK_PIXELS);
   const step = STEPS.find((ms) => whole / ms <= room) ?? whole;
-  const below = (item: Item) => (item instanceof Run ? [...item.children, ...item.refused] : []);
-  const isOpen = (item: Item) => below(item).length > 0 && !collapsed.has(item.id);
+  const below = (item: Item) => (item instanceof Run ? item.children.length + item.refused.length : 0);
+  const isOpen = (item: Item) => below(item) > 0 && !collapsed.has(item.id);
   const toggle = (item: Item) => {
-    if (below(item).length && !collapsed.delete(item.id)) collapsed.add(item.id);
+    if (below(item) && !collapsed.delete(item.id)) collapsed.add(item.id);
     redraw();
   };
 
   const row = (run: Run, props: RowProps) => {
+    const mark = markOf(run);
     const [time, state] = [run.elapsed(now), `${statusName(run.status)}: ${run.title}`];
     return (
       <div
         {...props}
-        class={`row span-row ${matches.has(run) ? "" : "later"}`}
+        class={`row span-row ${onlyAbove.has(run) ? "later" : ""}`}
         role="treeitem"
         aria-level={run.depth + 1}
-        aria-expanded={below(run).length ? isOpen(run) : undefined}
+        aria-expanded={below(run) ? isOpen(run) : undefined}
         aria-label={`${run.spec.agent}, ${state}`}
         data-run={run.id}
         data-status={run.status}
-        onClick={() => select(run)}
+        onClick={(event) => tap(event, run)}
       >
         <span class="name" style={{ "--depth": run.depth }} title={state}>
           <span class="twist" onClick={() => toggle(run)} />
@@ -61,6 +68,7 @@ export function Waterfall({ root, now, end, past }: { root: Run; now: number; en
           {run.terms.mode === SpawnMode.DETACH && <span class="chip">detached</span>}
           {run.reused && <span class="chip reused">reused</span>}
           {run.awaitingInput && <span class="chip asks">needs input</span>}
+          {mark && <span class={`chip ${run.end ? "error" : "asks"}`}>{mark}</span>}
           <span class="dim">{run.title}</span>
         </span>
         <span class="track">{bars(run, now, share)}</span>
@@ -115,7 +123,7 @@ const refusal = (item: Refused, props: RowProps) => (
     role="treeitem"
     aria-level={item.parent.depth + 2}
     data-status="refused"
-    onClick={() => select(item)}
+    onClick={(event) => tap(event, item)}
   >
     <span class="name" style={{ "--depth": item.parent.depth + 1 }}>
       <span class="twist" />

@@ -1,6 +1,7 @@
 /** Spawns and their results, as an agent's code has them. */
 
 import { create } from "@bufbuild/protobuf";
+import { comingFrom } from "../causes.js";
 import type { CallOptions } from "../connection.js";
 import { refusal, type RuntreeError } from "../errors.js";
 import type { Source } from "../file.js";
@@ -105,7 +106,8 @@ function valueOf(
 ): unknown {
   if (status !== "completed") {
     const state = runId ? `run ${runId} is ${status}` : "the child was refused";
-    throw refusal("NOT_COMPLETED", `${state}, so it has no value${error ? `: ${error.message}` : ""}`);
+    const why = `${state}, so it has no value${error ? `: ${error.message}` : ""}`;
+    throw comingFrom(refusal("NOT_COMPLETED", why), { childRunId: runId });
   }
   if (truncated) throw refusal("TOO_LARGE", `the value of run ${runId} was left out of a large batch`);
   if (!output) return structured === undefined ? finalText : structured;

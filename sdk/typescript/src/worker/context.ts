@@ -100,7 +100,7 @@ export class Context {
   ): Promise<unknown> {
     name = shortName(name, "name");
     const step = new StepCall(this.#journal, name, work, options, new Callers());
-    return step.result(answer(await this.#issue(`the step '${name}'`, step, options), "step"));
+    return step.result(await this.#issue(`the step '${name}'`, step, options));
   }
 
   /** Spawns one child. Throws if it is refused; a child that fails is a result like any other. */

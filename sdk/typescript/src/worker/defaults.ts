@@ -17,8 +17,8 @@ export async function loadInput(input: Schema, params: DataObject, journal: Jour
   const today = leftOut(params, loaded);
   if (!journal.history.find(LABEL) && (isEmpty(today) || journal.hasHistoryLeft)) return loaded;
   const step = new StepCall(journal, "defaults", () => today, { readOnly: true });
-  const { kind } = await journal.patch(LABEL, step);
-  const first = kind.case === "step" ? (plain(step.result(kind.value), FIELD) as DataObject) : today;
+  const outcome = await journal.patch(LABEL, step);
+  const first = outcome.kind.case === "step" ? (plain(step.result(outcome), FIELD) as DataObject) : today;
   return write(first) === write(today) ? loaded : parse(restored(params, first, today));
 }
 

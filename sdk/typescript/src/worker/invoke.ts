@@ -1,6 +1,7 @@
 /** Runs an agent's code for one run. */
 
 import { create } from "@bufbuild/protobuf";
+import { causeOf } from "../causes.js";
 import { withFiles } from "../file.js";
 import { PayloadSchema } from "../gen/runtree/v1/payload_pb.js";
 import type { RunSpec } from "../gen/runtree/v1/run_pb.js";
@@ -53,6 +54,7 @@ export async function invoke(
   } catch (thrown) {
     if (journal.closed.aborted) return;
     const { traceback, message } = (finish.error = withSecrets(journal.secrets, () => describe(thrown)));
+    finish.cause = causeOf(thrown);
     const { runId } = journal.assignment;
     if (!stops.has(thrown as object))
       log(`agent ${spec.agent} threw in run ${runId}:\n${traceback || message}`);

@@ -1,5 +1,6 @@
 /** The labels of calls, and the server's answers to them. */
 
+import { comingFrom } from "../causes.js";
 import { refusal } from "../errors.js";
 import type { Outcome } from "../gen/runtree/v1/action_pb.js";
 import { type Answer, Verdict } from "../gen/runtree/v1/talk_pb.js";
@@ -8,7 +9,7 @@ import { checkText } from "../values.js";
 export function unlessRefused(outcome: Outcome): Outcome {
   if (outcome.kind.case !== "error") return outcome;
   const { reason, message, field } = outcome.kind.value;
-  throw refusal(reason, message, field);
+  throw comingFrom(refusal(reason, message, field), { call: outcome.call });
 }
 
 export function answer<C extends Outcome["kind"]["case"]>({ kind }: Outcome, expected: C) {

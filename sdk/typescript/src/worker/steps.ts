@@ -1,13 +1,15 @@
 /** How a step is attempted, and what is recorded of it. */
 
 import { setMaxListeners } from "node:events";
+import { comingFrom } from "../causes.js";
 import type { CallOptions } from "../connection.js";
 import { withFiles } from "../file.js";
-import type { Action } from "../gen/runtree/v1/action_pb.js";
+import type { Action, Outcome } from "../gen/runtree/v1/action_pb.js";
 import type { StepFinished } from "../gen/runtree/v1/event_pb.js";
 import { withSecrets } from "../masking.js";
 import { LONG_DIGITS, plain, read, write } from "../values.js";
 import { checkNames, checkWhole, duration } from "./options.js";
+import { answer } from "./outcomes.js";
 import { action, type Call, type Step } from "./replay/call.js";
 import * as exceptions from "./replay/exceptions.js";
 import type { Journal } from "./replay/journal.js";
@@ -54,6 +56,7 @@ export class StepCall implements Step {
   readonly limit: string;
   readonly readsItsKey: boolean;
   readonly readOnly: boolean;
+  #began = 0;
 
   constructor(
     private readonly journal: Journal,
@@ -80,16 +83,10 @@ export class StepCall implements Step {
   }
 
   attempt(call: Call, permit: Permit, refusal?: Error): Promise<Action> {
+    const { traceparent } = this.journal.assignment;
     const work = () => this.#attempt(call, permit, refusal);
-    return this.journal.assignment.traceparent ? this.#traced(call, work) : work();
-  }
-
-  async #traced(call: Call, work: () => Promise<Action>): Promise<Action> {
-    const began = performance.now();
-    const attempted = await inSpan(this.journal.assignment.traceparent, call.number, work);
-    if (attempted.kind.case === "step")
-      attempted.kind.value.elapsed = duration((performance.now() - began) / 1000, "elapsed");
-    return attempted;
+    this.#began = performance.now();
+    return traceparent ? inSpan(traceparent, call.number, work) : work();
   }
 
   async #attempt(call: Call, permit: Permit, refusal?: Error): Promise<Action> {
@@ -113,8 +110,10 @@ export class StepCall implements Step {
   }
 
   /** From the record, the first time too. */
-  result(record: StepFinished): unknown {
-    if (record.error) throw exceptions.rebuild(record, this.options.errors ?? []);
+  result(outcome: Outcome): unknown {
+    const record = answer(outcome, "step");
+    if (record.error)
+      throw comingFrom(exceptions.rebuild(record, this.options.errors ?? []), { call: outcome.call });
     return this.#load(Buffer.from(record.value).toString());
   }
 
@@ -165,7 +164,8 @@ export class StepCall implements Step {
   }
 
   #finished(record: Partial<Pick<StepFinished, "value" | "error" | "exception">>): Action {
-    return action({ case: "step", value: { name: this.name, ...this.about, ...record } });
+    const elapsed = duration((performance.now() - this.#began) / 1000, "elapsed");
+    return action({ case: "step", value: { name: this.name, elapsed, ...this.about, ...record } });
   }
 
   #load(json: string): unknown {

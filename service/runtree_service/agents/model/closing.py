@@ -56,6 +56,7 @@ class Closing:
 
     async def begin(self, stop_reason: str, room: Callable[[], ReplyLimits]) -> None:
         prompt = Prompted(text=RUN_OUT, closing=True, stop_reason=stop_reason)
+        prompt.budget_run_id = kept.whose_ran_out(self._execution.run, stop_reason)
         if unseen := self._delegation.unseen(only_owed=True):
             label = f"closing after {len(self._execution.run[Transcript].events)}"
             is_batched = any(batched.of(each) for child in unseen for each in child.subtree())

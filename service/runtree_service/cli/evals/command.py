@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import sys
+from collections.abc import Mapping
 from contextlib import aclosing
 from pathlib import Path
 from typing import Annotated
@@ -31,7 +32,7 @@ app = typer.Typer()
 
 FAILURES = {Status.FAILED, Status.TIMED_OUT}
 # An eval resumes although these options have changed.
-MAY_CHANGE = ("max_tokens", "max_cost_micros", "at_once", "as_json", "token")
+MAY_CHANGE = ("max_tokens", "max_cost_micros", "at_once", "as_json", "open_", "token")
 MOST = 2**63 - 1
 
 
@@ -54,6 +55,9 @@ async def evaluate(
     at_once: Annotated[int, typer.Option(min=1, max=256, help="How many runs are rehearsed at once.")] = 4,
     config: Config = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    open_: Annotated[
+        bool, typer.Option("--open", help="Show old and new in the dashboard, and stay up until Ctrl-C.")
+    ] = False,
     server: Server = DEFAULT_SERVER,
     token: Token = "",
     tls: Tls = "",
@@ -61,6 +65,7 @@ async def evaluate(
     """Rehearse past runs on a folder of agents. Exits 1 if the new is worse, and 3 if it cannot tell."""
     from runtree_service.cli.evals.stage import open_stage, private_folder  # Slow to import.
     from runtree_service.cli.evals.trials import Trials
+    from runtree_service.cli.evals.viewing import show
     from runtree_service.settings import load_settings
 
     settings = load_settings(config, agents=agents)
@@ -86,18 +91,24 @@ async def evaluate(
                 budget = Budget(max_tokens=max_tokens, max_cost_micros=max_cost_micros)
                 trials, done = Trials(stage, me.tenant, budget, model, scorer), itertools.count(1)
                 cases = await trials.run(run_ids, at_once, lambda case: _tell(case, next(done), len(run_ids)))
-            report = Report(cases)
+            _print(report := Report(cases), trials.purse.spent, as_json)
+            if open_:
+                await show(folder, me.tenant)
             if report.not_judged:
                 print("the same command tries the rest again, and you may raise its budget", file=sys.stderr)
             else:
                 shutil.rmtree(folder)
-    spent = {"tokens": trials.purse.spent["max_tokens"], "cost_micros": trials.purse.spent["max_cost_micros"]}
+    raise typer.Exit(EXIT_CODES[report.verdict])
+
+
+def _print(report: Report, purse: Mapping[str, int], as_json: bool) -> None:
+    spent = {"tokens": purse["max_tokens"], "cost_micros": purse["max_cost_micros"]}
     if as_json:
         print(json.dumps(report.as_json() | {"spent": spent}))
     else:
         print(f"spent {counted(spent['tokens'], 'token')} and ${spent['cost_micros'] / 1e6:.4f}\n")
         print("\n".join(report.lines()))
-    raise typer.Exit(EXIT_CODES[report.verdict])
+    sys.stdout.flush()  # The command may stay up.
 
 
 async def _plan(client: Client, file: Path, which: Which, limit: int) -> list[str]:

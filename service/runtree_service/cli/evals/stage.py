@@ -99,12 +99,16 @@ class Stage(bootstrap.Insider):
             )
 
 
+def database_in(folder: Path) -> str:
+    return f"sqlite:///{folder.resolve()}/eval.db"
+
+
 @asynccontextmanager
 async def open_stage(settings: Settings, folder: Path, server: Client) -> AsyncIterator[Stage]:
     """Of the settings, nothing is kept that leads to the real store, or that tells anyone anything."""
     tenants = {name: TenantTable(agents=t.agents, tools=t.tools) for name, t in settings.tenants.items()}
     own: dict[str, object] = {
-        "db": f"sqlite:///{folder.resolve()}/eval.db",
+        "db": database_in(folder),
         "blobs": "",
         "retention_days": None,
         "tenants": tenants,

@@ -11,6 +11,7 @@ from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Apply, Tree
 
 Amounts = tuple[float, float]  # Tokens and cost.
+STOP_REASONS = ("token_budget", "cost_budget")  # In the same order.
 
 
 @dataclass(slots=True)
@@ -20,6 +21,7 @@ class Kept:
     own: KeptBack = field(default_factory=KeptBack)
     total: Amounts = (0, 0)
     closing_for: str = ""  # The stop reason, once a model agent has come to its closing turn.
+    closing_under: str = ""  # The run whose budget had run out by then.
 
 
 NOTHING = Kept()
@@ -80,6 +82,16 @@ def overspent(run: Run) -> str:
     return ""
 
 
+def whose_ran_out(run: Run, stop_reason: str) -> str:
+    """The run whose budget has been passed, or else leaves least. Empty if no budget is the reason."""
+    if stop_reason not in STOP_REASONS:
+        return ""
+    if stop_reason == of(run).closing_for:
+        return of(run).closing_under
+    n = STOP_REASONS.index(stop_reason)
+    return min(run.lineage(), key=lambda above: (usage.left_of(above)[n] >= 0, open_to(run, above)[n])).id
+
+
 def less(amounts: Amounts, taken: Amounts) -> Amounts:
     return amounts[0] - taken[0], amounts[1] - taken[1]
 
@@ -98,6 +110,7 @@ def _kept_back(tree: Tree, run: Run, event: RunEvent) -> None:
 def _prompted(tree: Tree, run: Run, event: RunEvent) -> None:
     if event.prompted.stop_reason:
         run[Kept].closing_for = event.prompted.stop_reason
+        run[Kept].closing_under = event.prompted.budget_run_id
 
 
 def _done(tree: Tree, run: Run, event: RunEvent) -> None:

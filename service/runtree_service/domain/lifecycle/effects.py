@@ -2,6 +2,7 @@
 
 from runtree.errors import refusal
 from runtree.v1.action_pb2 import Reserve
+from runtree.v1.cause_pb2 import Cause
 from runtree.v1.run_pb2 import Error
 from runtree.v1.store_pb2 import SecretNews
 from runtree_service.domain.calls.calls import Calls, Key
@@ -27,7 +28,8 @@ def permit(tree: Tree, run: Run, key: Key, read_only: bool = False) -> bool:
         call = run[Calls].numbered.get(key)
         read_only = bool(call and call.request and (call.request.read_only or call.request.about.model_call))
     if not read_only:
-        diverge(tree, run, f"it would have run {_in_words(run, key)}, which is not read_only")
+        cause = Cause(call=key) if isinstance(key, int) else Cause(tool_call_id=key)
+        diverge(tree, run, f"it would have run {_in_words(run, key)}, which is not read_only", cause)
     return read_only
 
 
@@ -37,9 +39,9 @@ def refuse_at_provider(run: Run, request: Reserve) -> None:
             raise refusal(DIVERGED, f"it would have sent `{doubt.name}`, with which the provider has effects")
 
 
-def diverge(tree: Tree, run: Run, why: str) -> None:
+def diverge(tree: Tree, run: Run, why: str, cause: Cause | None = None) -> None:
     """Its code gets no clean-up, since nothing has been done."""
-    lifecycle.fail(tree, run, Error(reason=DIVERGED, message=why), "diverged", cleans_up=False)
+    lifecycle.fail(tree, run, Error(reason=DIVERGED, message=why), "diverged", cleans_up=False, cause=cause)
     lifecycle.cleaned_up(tree, run, skipped=True)
 
 

@@ -6,12 +6,13 @@ from runtree.errors import RuntreeError, refusal
 from runtree.runs import ENDS
 from runtree.v1 import event_pb2 as ev
 from runtree.v1 import run_pb2 as pb
+from runtree.v1.cause_pb2 import Cause
 from runtree.v1.run_service_pb2 import FinishRunRequest
 from runtree.v1.talk_pb2 import QUESTION_KIND_FAN_OUT
 from runtree.values import from_payload
 from runtree_service import schemas
 from runtree_service.domain import views
-from runtree_service.domain.budgets import reservations
+from runtree_service.domain.budgets import kept, reservations
 from runtree_service.domain.calls import batched, text
 from runtree_service.domain.calls.calls import Calls
 from runtree_service.domain.children import family, polling
@@ -35,7 +36,7 @@ def finish(
     if request.HasField("error"):
         if request.final_text or request.HasField("structured_payload"):
             raise refusal("INVALID_FIELD", "give an answer or an error, not both", "error")
-        fail(tree, run, agent_error(request.error), cleans_up=False)
+        fail(tree, run, agent_error(request.error), cleans_up=False, cause=_own(tree, run, request.cause))
         return
     end = _answered(run, request, rules, stop_reason)
     if run.paused or family.must_outlast_children(run):
@@ -50,7 +51,7 @@ def close(tree: Tree, run: Run, answer: FinishRunRequest, rules: Rules, stop_rea
     """Ends a run whose budget has run out, with the answer of its closing turn."""
     run.require_live()
     end = _answered(run, answer, rules, stop_reason)
-    end.error.CopyFrom(_used_up(stop_reason))
+    end.MergeFrom(ev.RunEnd(error=_used_up(stop_reason), cause=_budget(run, stop_reason)))
     _end(tree, run, "failed", end)
 
 
@@ -74,10 +75,29 @@ def agent_error(error: pb.Error) -> pb.Error:
     return RuntreeError(reason, error.message, error.field, error.traceback).to_proto()
 
 
-def fail(tree: Tree, run: Run, error: pb.Error, stop_reason: str = "error", cleans_up: bool = True) -> None:
+def _own(tree: Tree, run: Run, named: Cause) -> Cause | None:
+    """Code can also raise the result of a run that is no child of its own."""
+    if (child := tree.runs.get(named.child_run_id)) and child.parent is run:
+        return Cause(child_run_id=child.id)
+    return Cause(call=named.call) if named.call in run[Calls].numbered else None
+
+
+def _budget(run: Run, stop_reason: str) -> Cause | None:
+    return Cause(budget_run_id=run_id) if (run_id := kept.whose_ran_out(run, stop_reason)) else None
+
+
+def fail(
+    tree: Tree,
+    run: Run,
+    error: pb.Error,
+    stop_reason: str = "error",
+    cleans_up: bool = True,
+    cause: Cause | None = None,
+) -> None:
     """`cleans_up` is false if its code is over, or cannot be run."""
     if run.result is None:
-        _end(tree, run, "failed", _partial(tree, run, stop_reason, error), cleans_up)
+        end = _partial(tree, run, stop_reason, error, cause or _budget(run, stop_reason))
+        _end(tree, run, "failed", end, cleans_up)
 
 
 def exhaust(tree: Tree, run: Run, stop_reason: str) -> None:
@@ -106,7 +126,8 @@ def cancel(tree: Tree, run: Run, include_detached: bool = False) -> None:
         for victim in reversed(list(run.subtree())):
             if victim.result is None:
                 reason = "cancelled" if victim is run else "parent_ended"
-                _stop(tree, victim, "cancelled", _partial(tree, victim, reason))
+                cause = None if victim is run or run.result else Cause(ancestor_run_id=run.id)
+                _stop(tree, victim, "cancelled", _partial(tree, victim, reason, cause=cause))
         if run.parent:
             settle(tree, run.parent)
     elif run.result is None:
@@ -171,7 +192,8 @@ def _stop_with_children(tree: Tree, run: Run, kind: str, end: ev.RunEnd, cleans_
     for child in run.children:
         # A detached child goes on, unless it still waits for an approval that can no longer come.
         if child.result is None and (not child.detached or family.batch_of(child).needs_approval):
-            _stop_with_children(tree, child, "cancelled", _partial(tree, child, "parent_ended"))
+            cause = Cause(ancestor_run_id=end.cause.ancestor_run_id or run.id)
+            _stop_with_children(tree, child, "cancelled", _partial(tree, child, "parent_ended", cause=cause))
     if run.children:
         family.admit_queued(tree, run)
     _stop(tree, run, kind, end, cleans_up and kind != "completed")
@@ -204,11 +226,13 @@ def _close(tree: Tree, run: Run, kind: str, end: ev.RunEnd) -> None:
         tree.record(run.parent, child_finished=pb.ChildStatus(child_run_id=run.id, status=run.status))
 
 
-def _partial(tree: Tree, run: Run, stop_reason: str, error: pb.Error | None = None) -> ev.RunEnd:
+def _partial(
+    tree: Tree, run: Run, stop_reason: str, error: pb.Error | None = None, cause: Cause | None = None
+) -> ev.RunEnd:
     tree.flush_draft(run)
     end = ev.RunEnd()
     end.CopyFrom(text.so_far(run) if run.returned is None else run.returned)
-    end.MergeFrom(ev.RunEnd(stop_reason=stop_reason, error=error))
+    end.MergeFrom(ev.RunEnd(stop_reason=stop_reason, error=error, cause=cause))
     return end
 
 

@@ -82,7 +82,8 @@ async def _events(stream: AsyncGenerator[Message | None]) -> AsyncIterator[dict[
                 if isinstance(message, WatchRunsResponse):
                     yield {"id": str(message.position), "data": to_json(message)}
                 elif isinstance(message, WatchRunResponse):
-                    yield {"id": str(message.event.sequence or END), "data": to_json(message)}
+                    last = message.page.events[-1] if message.HasField("page") else message.event
+                    yield {"id": str(last.sequence or END), "data": to_json(message)}
         except RuntreeError as error:
             yield {"event": "failure", "data": json.dumps(_error(error))}
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
 from typing import NamedTuple, TypeVar
 
 from runtree.errors import NotFound, RuntreeError, refusal
@@ -187,6 +188,13 @@ class Reader:
 
     async def events(self, after: int, descendants: bool) -> AsyncGenerator[RunEvent]:
         """The run's events, and its descendants' if asked, until all of those runs have ended."""
+        async with aclosing(self.pages(after, descendants)) as pages:
+            async for page in pages:
+                for event in page:
+                    yield event
+
+    async def pages(self, after: int, descendants: bool) -> AsyncGenerator[list[RunEvent]]:
+        """The same, with those that are ready together in one list."""
         with self._feed.open(self._tree_id) as channel:
             channel.streamed = True
             version, live, last, first = await self._scope(descendants)
@@ -196,8 +204,10 @@ class Reader:
                 after = max(after, first - 1)
             prefix, may_skip = self.run_id + ".", not after
             while live or after < last:
+                page: list[RunEvent] = []
                 for event in await channel.after(after):
                     if event.sequence > after + 1 and not may_skip:
+                        yield page
                         why = f"the events after {after} have been pruned: watch from 0 for the rest"
                         raise refusal("EVENTS_PRUNED", why, "after_sequence")
                     if may_skip:  # A prune leaves only these before the oldest segment.
@@ -212,7 +222,8 @@ class Reader:
                         live += self._change_in_live(event, descendants)
                     elif after > last and not live:
                         break
-                    yield event
+                    page.append(event)
+                yield page
             self._live = self._live or channel.left
 
     def _in_memory(self) -> LiveTree | None:

@@ -45,7 +45,7 @@ export class Calls {
       return await this.#step(name, send, options, { modelCall: true }, agent);
     } catch (error) {
       // So that the run fails with this reason, and not with STEP_ERROR.
-      throw error instanceof RuntreeError ? refusal(error.reason, error.message) : error;
+      throw error instanceof RuntreeError ? Object.assign(refusal(error.reason, error.message), { cause: error }) : error;
     }
   }
 
@@ -78,7 +78,7 @@ export class Calls {
       return this.within(() => work(AbortSignal.any([attempt.signal, options.signal ?? attempt.signal])));
     name = shortName(name, "name");
     const step = new StepCall(journal, name, ({ signal }) => work(signal), options, new Callers(), about);
-    return step.result(answer(await this.#call(`the step '${name}'`, step, options, agent), "step")) as T;
+    return step.result(await this.#call(`the step '${name}'`, step, options, agent)) as T;
   }
 
   async #call(label: string, what: Action | StepCall, options: StepOptions, agent?: AgentPlace) {
