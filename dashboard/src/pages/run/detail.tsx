@@ -107,13 +107,6 @@ export function Detail({
   );
 }
 
-const Text = ({ title, text }: { title: string; text: string }) =>
-  text ? (
-    <Section title={title}>
-      <pre class="text">{text}</pre>
-    </Section>
-  ) : null;
-
 const Data = ({ title, run, of }: { title: string; run: Run; of?: Payload }) =>
   of ? (
     <Section title={title}>
