@@ -5,7 +5,7 @@ import { useState } from "preact/hooks";
 import { inbox } from "./data/inbox";
 import { drawWith, redraw } from "./data/redraw";
 import { access } from "./data/server";
-import { caller, connection, heartbeat, signOut } from "./data/session";
+import { caller, connection, heartbeat, mayOpen, signOut } from "./data/session";
 import { rootOf } from "./data/values";
 import { ChatPage } from "./pages/chat";
 import { ChatsPage } from "./pages/chats";
@@ -15,6 +15,7 @@ import { ListPage } from "./pages/list";
 import { RehearsalsPage } from "./pages/rehearsals";
 import { RunPage } from "./pages/run/page";
 import { SchedulesPage } from "./pages/schedules";
+import { SecretsPage } from "./pages/secrets";
 import { SignIn } from "./pages/sign-in";
 import { SpendPage } from "./pages/spend";
 import { StartPage } from "./pages/start";
@@ -23,6 +24,7 @@ import "./styles/forms.css";
 import "./styles/pages.css";
 import "./styles/talk.css";
 import "./styles/content.css";
+import "./styles/lists.css";
 import "./styles/narrow.css";
 import "./styles/run.css";
 import { useKeys } from "./ui/hooks";
@@ -36,7 +38,7 @@ const SHORTCUTS = {
   Enter: "Open the selected run",
   "[  ]": "Previous and next event",
   l: "Back to the latest event",
-  "/": "Filter the list or the tree",
+  "/": "Search the list or the tree",
   "r  i  c": "Runs, inbox, chats",
   "u  s": "Spend, schedules",
   n: "New run",
@@ -44,7 +46,14 @@ const SHORTCUTS = {
   Esc: "Leave a form, so that these keys work",
 };
 const CONNECTION = { connecting: "Connecting…", live: "Live", reconnecting: "Reconnecting…", failed: "Not connected" };
-const TABS = { runs: "Runs", inbox: "Inbox", chats: "Chats", spend: "Spend", schedules: "Schedules" };
+const TABS = {
+  runs: "Runs",
+  inbox: "Inbox",
+  chats: "Chats",
+  spend: "Spend",
+  schedules: "Schedules",
+  secrets: "Secrets",
+};
 const PAGES = new Map<string, ComponentType>(
   Object.entries({
     runs: ListPage,
@@ -52,12 +61,24 @@ const PAGES = new Map<string, ComponentType>(
     chats: ChatsPage,
     spend: SpendPage,
     schedules: SchedulesPage,
+    secrets: SecretsPage,
     start: StartPage,
   }),
 );
 
+const tabs = () => Object.entries(TABS).filter(([section]) => mayOpen(section));
+
 function Page() {
   const { section, id } = route;
+  if (!mayOpen(section)) {
+    const [home] = tabs()[0] ?? [];
+    if (section !== "runs" || id || !home)
+      return (
+        <Notice title="Not allowed">{`This page needs more than your scopes: ${caller?.scopes.join(", ")}.`}</Notice>
+      );
+    location.replace(href(home)); // The list is where everybody arrives.
+    return null;
+  }
   if (section === "runs" && id) return <RunPage key={rootOf(id)} rootId={rootOf(id)} />;
   if (section === "chats" && id) return <ChatPage key={`${param("user")} ${id}`} name={id} />;
   if (section === "compare") return id ? <ComparePage key={id} forkId={id} /> : <RehearsalsPage />;
@@ -81,8 +102,8 @@ function Header({ help }: { help: () => void }) {
         Runtree
       </a>
       <nav>
-        {Object.entries(TABS).map(([section, name]) => (
-          <a href={href(section)} aria-current={route.section === section ? "page" : undefined}>
+        {tabs().map(([section, name]) => (
+          <a key={section} href={href(section)} aria-current={route.section === section ? "page" : undefined}>
             {name}
             {section === "inbox" && open?.questions[0] && (
               <span class="badge">{`${open.questions.length}${open.more ? "+" : ""}`}</span>
@@ -116,7 +137,7 @@ function Header({ help }: { help: () => void }) {
 
 function App() {
   const [helping, setHelping] = useState(false);
-  const to = (section: string) => () => go(href(section));
+  const to = (section: string) => () => mayOpen(section) && go(href(section));
   useKeys({
     ...{ r: to("runs"), i: to("inbox"), c: to("chats"), u: to("spend"), s: to("schedules"), n: to("start") },
     t: switchTheme,

@@ -9,7 +9,7 @@ from runtree.v1.usage_pb2 import UsageFilter
 from runtree_projections import search, words
 from runtree_projections.runs import LABELS, RUNS
 from runtree_projections.sql import Database, Sql, unindexed
-from runtree_projections.usage import BY_TREE
+from runtree_projections.usage import BY_RUN
 
 
 class Path(NamedTuple):
@@ -30,6 +30,10 @@ class Condition(NamedTuple):
 
 def whole_tenant(tenant: str) -> Path:
     return Path(Sql("tenant = ? AND run_id <> ''", tenant))
+
+
+def every(db: Database, tenant: str, user: str | None, which: RunFilter) -> list[Condition]:
+    return [*lasting(tenant, user, which), *passing(tenant, which), *searching(db, which)]
 
 
 def lasting(tenant: str, user: str | None, which: RunFilter) -> Iterator[Condition]:
@@ -60,14 +64,15 @@ def lasting(tenant: str, user: str | None, which: RunFilter) -> Iterator[Conditi
         test = Sql("run_id >= ? AND run_id < ?", prefix, prefix + "~")
         yield Condition(test, [Path(test, order="")])
     if which.HasField("usage"):
-        yield _elsewhere(Path(_usage(tenant, which.usage), "", BY_TREE, "tree_id"))
+        path = Path(usage(tenant, which.usage), "", BY_RUN, owner(which.usage))
+        yield _elsewhere(path, spent_by(which.usage, Sql("run_id")))
     if which.HasField("spawned_after"):
         yield Condition(Sql("spawned_at >= ?", which.spawned_after.ToMicroseconds()))
     if which.HasField("spawned_before"):
         yield Condition(Sql("spawned_at < ?", which.spawned_before.ToMicroseconds()))
     for name, value in which.labels.items():
         where = Sql("label_tenant = ? AND name = ? AND value = ?", tenant, name, value)
-        yield _elsewhere(Path(where, "label_position", LABELS, "labelled"))
+        yield _elsewhere(Path(where, "label_position", LABELS, "labelled"), Sql("labelled = run_id"))
 
 
 def passing(tenant: str, which: RunFilter) -> Iterator[Condition]:
@@ -78,6 +83,8 @@ def passing(tenant: str, which: RunFilter) -> Iterator[Condition]:
         yield Condition(Sql(f"status IN ({', '.join(map(str, wanted))})"), paths)
     if which.has_questions:
         yield Condition(Sql("open_questions > 0"), [Path(Sql("tenant = ? AND open_questions > 0", tenant))])
+    if which.parked:
+        yield Condition(Sql("parked > 0"), [Path(Sql("tenant = ? AND parked > 0", tenant))])
     if reason := which.error_reason:
         test = Sql("error_reason = ? AND error_reason <> ''", reason)
         yield Condition(test, [Path(Sql("tenant = ? AND ", tenant) + test)])
@@ -92,6 +99,7 @@ def passes(run: Run, which: RunFilter) -> bool:
     return (
         (not which.statuses or run.status in which.statuses)
         and (not which.has_questions or run.open_questions > 0)
+        and (not which.parked or bool(run.park_reason))
         and which.error_reason in ("", run.error_reason)
         and (not which.HasField("retried") or which.retried == bool(run.retried_by))
     )
@@ -105,13 +113,25 @@ def searching(db: Database, which: RunFilter) -> Iterator[Condition]:
         yield Condition(Sql(row, f"% {phrase} %"), [Path(where, "", table, "words_of")])
 
 
-def _elsewhere(path: Path) -> Condition:
+def _elsewhere(path: Path, link: Sql) -> Condition:
     # Not EXISTS, which PostgreSQL may answer by reading the whole path into a hash.
-    row = f"(SELECT 1 FROM {path.table} WHERE {path.run_id} = run_id AND " + unindexed([path.where])
+    row = f"(SELECT 1 FROM {path.table} WHERE " + link + " AND " + unindexed([path.where])
     return Condition(row + " LIMIT 1) = 1", [path])
 
 
-def _usage(tenant: str, which: UsageFilter) -> Sql:
+def owner(which: UsageFilter) -> str:
+    """The column that names the run which a share of usage is listed under."""
+    return "spender" if which.spenders else "tree_id"
+
+
+def spent_by(which: UsageFilter, run_id: Sql) -> Sql:
+    """That run's shares. A descendant's id goes on with a dot, and a slash sorts right after that."""
+    if which.spenders:
+        return "spender = " + run_id
+    return "spender >= " + run_id + " AND spender < (" + run_id + " || '/') AND tree_id = " + run_id
+
+
+def usage(tenant: str, which: UsageFilter) -> Sql:
     where = Sql("tenant = ? AND label = ? AND label_value = ?", tenant, which.label, which.label_value)
     where += Sql(" AND day BETWEEN ? AND ?", which.first_day, which.last_day or "~")
     if which.agent:

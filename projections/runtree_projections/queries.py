@@ -31,14 +31,18 @@ def page(
     """Newest first. `before` is a spawn position, so runs that start meanwhile shift nothing."""
     # Read first, so that a watch from here may repeat a change but cannot miss one.
     position = read_models.position(db)
-    conditions = [*filters.lasting(tenant, user, which), *filters.passing(tenant, which)]
-    conditions += filters.searching(db, which)
-    rows = _newest(db, tenant, conditions, _stretch(db, which, before), size + 1)
+    conditions = filters.every(db, tenant, user, which)
+    rows = _newest(db, tenant, conditions, _stretch(db, which, before), size + 1, "spawn_position, summary")
     return ListRunsResponse(
         runs=[Run.FromString(row["summary"]) for row in rows[:size]],
         next_page_token=str(rows[size - 1]["spawn_position"]) if len(rows) > size else "",
         position=position,
     )
+
+
+def count(db: Database, tenant: str, user: str | None, which: RunFilter, most: int) -> int:
+    conditions = filters.every(db, tenant, user, which)
+    return len(_newest(db, tenant, conditions, _stretch(db, which, END), most, "spawn_position"))
 
 
 def changes(
@@ -81,12 +85,12 @@ def recently_completed(db: Database, tenant: str, agent: str) -> list[Run]:
 
 
 def _newest(
-    db: Database, tenant: str, conditions: Sequence[Condition], stretch: range, count: int
+    db: Database, tenant: str, conditions: Sequence[Condition], stretch: range, count: int, columns: str
 ) -> list[Any]:
     def walk(paths: Sequence[Path], part: range) -> list[Any]:
         tests = unindexed([*(condition.test for condition in conditions), _within("spawn_position", part)])
         newest = [
-            "SELECT * FROM (SELECT spawn_position, summary "
+            f"SELECT * FROM (SELECT {columns} "
             + (_runs_on(path, part) + " AND " + tests)
             + Sql(f" ORDER BY {path.order or 'spawn_position'} DESC LIMIT ?) AS newest", count)
             for path in paths

@@ -32,6 +32,7 @@ CREATE TABLE {RUNS} (
     position bigint NOT NULL,
     error_reason text COLLATE "C" NOT NULL,
     retried bigint NOT NULL,
+    parked bigint NOT NULL,
     relabelled bigint NOT NULL DEFAULT 0,
     summary bytea NOT NULL
 );
@@ -49,6 +50,7 @@ CREATE INDEX {RUNS}_in_conversations ON {RUNS} (tenant, spawn_position) WHERE le
 CREATE INDEX {RUNS}_with_questions ON {RUNS} (tenant, spawn_position) WHERE open_questions > 0;
 CREATE INDEX {RUNS}_by_error ON {RUNS} (tenant, error_reason, spawn_position) WHERE error_reason <> '';
 CREATE INDEX {RUNS}_retried ON {RUNS} (tenant, spawn_position) WHERE retried > 0;
+CREATE INDEX {RUNS}_parked ON {RUNS} (tenant, spawn_position) WHERE parked > 0;
 CREATE INDEX {RUNS}_relabelled ON {RUNS} (position) WHERE relabelled > 0;
 CREATE TABLE {LABELS} (
     labelled text COLLATE "C" NOT NULL,
@@ -62,11 +64,11 @@ CREATE INDEX {LABELS}_by_value ON {LABELS} (label_tenant, name, value, label_pos
 """
 _COLUMNS = (
     "run_id, parent_run_id, tenant, user_name, agent, schedule, conversation, spawned_at, spawn_position, "
-    "error_reason, retried, status, open_questions, position, summary, model, forked_from, rehearsal"
+    "error_reason, retried, parked, status, open_questions, position, summary, model, forked_from, rehearsal"
 )
 _UPDATE = (
     "ON CONFLICT (run_id) DO UPDATE SET status = excluded.status, open_questions = excluded.open_questions, "
-    "error_reason = excluded.error_reason, retried = excluded.retried, "
+    "error_reason = excluded.error_reason, retried = excluded.retried, parked = excluded.parked, "
     "position = excluded.position, summary = excluded.summary"
 )
 _NEW_VALUE = "ON CONFLICT (labelled, name) DO UPDATE SET value = excluded.value"
@@ -92,7 +94,7 @@ def write(tx: Transaction, batch: Batch) -> None:
         run, (tenant, spawn_position, model) = runs[run_id], origins[run_id]
         fixed = (run_id, run.parent_run_id, tenant, run.user, run.agent, run.schedule, run.conversation)
         spawned = (micros(run.spawn_time), spawn_position)
-        outcome = (_indexable(run.error_reason), int(bool(run.retried_by)))
+        outcome = (_indexable(run.error_reason), int(bool(run.retried_by)), int(bool(run.park_reason)))
         changing = (run.status, run.open_questions, at, run.SerializeToString())
         rows.append((*fixed, *spawned, *outcome, *changing, model, run.forked_from, int(run.rehearsal)))
     tx.insert(RUNS, _COLUMNS, rows, _UPDATE)

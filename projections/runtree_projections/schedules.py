@@ -1,7 +1,10 @@
 """The table of schedules: which exist. Their definitions and slots are read from their own streams."""
 
+from runtree.runs import ENDED
+from runtree.v1.run_pb2 import RunStatus
 from runtree_projections.batch import Batch
-from runtree_projections.sql import Database, Sql, Transaction
+from runtree_projections.runs import RUNS
+from runtree_projections.sql import Database, Sql, Transaction, unindexed
 from runtree_projections.versions import versioned
 
 TABLES = ("schedules",)
@@ -47,6 +50,22 @@ def names(db: Database, tenant: str, user: str | None, after: str, most: int) ->
     if user is not None:
         sql += Sql(" AND user_name = ?", user)
     return [row["name"] for row in (sql + Sql(" ORDER BY name LIMIT ?", most)).rows(db)]
+
+
+def last_ends(db: Database, tenant: str, wanted: list[str]) -> dict[str, RunStatus.ValueType]:
+    """Of their users' own runs: a name may have been another user's before. Retries do not count."""
+    ended = ", ".join(str(int(status)) for status in ENDED)
+    own = f"parent_run_id = '' AND forked_from = '' AND user_name = timed.user_name AND status IN ({ended})"
+    last = Sql(f"SELECT status FROM {RUNS} WHERE tenant = ? AND schedule = timed.name", tenant)
+    last += " AND schedule <> '' AND " + unindexed([Sql(own)]) + " ORDER BY spawn_position DESC LIMIT 1"
+    source = Sql(f"FROM {SCHEDULES} AS timed WHERE tenant = ? AND name = ANY(?)", tenant, wanted)
+    rows = ("SELECT name, (" + last + ") AS status " + source).rows(db)
+    return {row["name"]: row["status"] for row in rows if row["status"]}
+
+
+def run_statuses(db: Database, run_ids: list[str]) -> dict[str, RunStatus.ValueType]:
+    rows = db.query(f"SELECT run_id, status FROM {RUNS} WHERE run_id = ANY(?)", run_ids)
+    return {row["run_id"]: row["status"] for row in rows}
 
 
 def changed(db: Database, after: int) -> list[tuple[str, str, int]]:

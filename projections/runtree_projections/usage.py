@@ -15,8 +15,8 @@ from runtree_projections.runs import RUNS
 from runtree_projections.sql import Transaction
 from runtree_projections.versions import versioned
 
-TABLES = ("daily_usage", "tree_usage")
-DAILY, BY_TREE = map(versioned, TABLES)
+TABLES = ("daily_usage", "run_usage")
+DAILY, BY_RUN = map(versioned, TABLES)
 AMOUNTS = (
     *("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens", "reasoning_tokens"),
     *("cost_micros", "plain_cost_micros"),
@@ -55,13 +55,17 @@ _COLUMNS = ", ".join(
         *(f"{name} double precision NOT NULL" for name in FIGURES),
     ]
 )
-# The second table says how much of a tombstone is counted already: all of it, or in a rebuild none or some.
+# The second table has each run's share. It also says how much of a tombstone is counted already: all of it,
+# or in a rebuild none or some.
 SCHEMA = f"""
 CREATE TABLE {DAILY} ({_COLUMNS}, PRIMARY KEY ({_KEY}));
-CREATE TABLE {BY_TREE} (tree_id text COLLATE "C" NOT NULL, {_COLUMNS}, PRIMARY KEY (tree_id, {_KEY}));
-CREATE INDEX {BY_TREE}_by_day ON {BY_TREE} (tenant, label, label_value, day);
-CREATE INDEX {BY_TREE}_by_agent ON {BY_TREE} (tenant, label, label_value, agent, day);
-CREATE INDEX {BY_TREE}_by_model ON {BY_TREE} (tenant, label, label_value, model, day)
+CREATE TABLE {BY_RUN} (
+    spender text COLLATE "C" NOT NULL, tree_id text COLLATE "C" NOT NULL, {_COLUMNS},
+    PRIMARY KEY (spender, tree_id, {_KEY})
+);
+CREATE INDEX {BY_RUN}_by_day ON {BY_RUN} (tenant, label, label_value, day);
+CREATE INDEX {BY_RUN}_by_agent ON {BY_RUN} (tenant, label, label_value, agent, day);
+CREATE INDEX {BY_RUN}_by_model ON {BY_RUN} (tenant, label, label_value, model, day)
 """
 
 Figures = Sequence[int]
@@ -73,16 +77,17 @@ def write(tx: Transaction, batch: Batch) -> None:
     summed = {pruned.tree_id: (at, pruned) for at, pruned in batch.pruned_segments}
     in_order = heapq.merge(batch.of_kind["usage_reported"], batch.of_kind["labelled"])
     spent = [e for at, e in in_order if at > summed.get(tree_of(e.run_id), (0,))[0]]
-    spenders, by_tree = _spenders(tx, {event.run_id for event in spent}), defaultdict(list)
+    spenders, by_run = _spenders(tx, {event.run_id for event in spent}), defaultdict(list)
     for event in spent:
-        by_tree[tree_of(event.run_id)].append(event)
+        by_run[event.run_id].append(event)
     for event in reversed(spent):  # The table of runs has the labels from after the batch.
         if event.HasField("labelled"):
             spenders[event.run_id] = spenders[event.run_id]._replace(labels=event.labelled.previous)
-    new = [(tree, *each) for tree, events in by_tree.items() for each in _filed(lines(events, spenders))]
+    new = [(run, *each) for run, events in by_run.items() for each in _filed(lines(events, spenders))]
     changes = [change for tree_id in summed for change in _take_back(tx, tree_id)]
     new += [(t, *each) for t, (_, p) in summed.items() for each in _filed([*p.usage, *p.later_usage])]
-    _add(tx, BY_TREE, f"tree_id, {_KEY}", [((tree, *key), figures) for tree, key, figures in new])
+    shares = [((run, tree_of(run), *key), figures) for run, key, figures in new]
+    _add(tx, BY_RUN, f"spender, tree_id, {_KEY}", shares)
     changes += [(key, figures) for _, key, figures in new]
     for tombstone in batch.tombstones:
         counted = _take_back(tx, tombstone.tree_id)
@@ -145,7 +150,8 @@ def merged(summed: Iterable[UsageLine]) -> list[UsageLine]:
 
 
 def _take_back(tx: Transaction, tree_id: str) -> list[tuple[Key, Figures]]:
-    counted = tx.query(f"DELETE FROM {BY_TREE} WHERE tree_id = ? RETURNING *", tree_id)
+    sql = f"DELETE FROM {BY_RUN} WHERE spender >= ? AND spender < ? AND tree_id = ? RETURNING *"
+    counted = tx.query(sql, tree_id, tree_id + "/", tree_id)
     return [(Key(*(row[k] for k in Key._fields)), [-int(row[f]) for f in FIGURES]) for row in counted]
 
 

@@ -17,7 +17,8 @@ GROUPS = {
     pb.USAGE_GROUP_USER: ("user", "user_name"),
     pb.USAGE_GROUP_LABEL: ("label_value", "label_value"),
 }
-_INT64_MAX = 2**63 - 1
+SUMS = ", ".join(f"coalesce(sum({name}), 0) AS {name}" for name in FIGURES)
+INT64_MAX = 2**63 - 1
 
 
 def cost_by_tenant(db: Database, tenants: list[str], first_day: str, last_day: str) -> dict[str, int]:
@@ -35,16 +36,15 @@ def report(
     groups = [GROUPS[group] for group in request.group_by]
     source, params = _source(tenant, user, request)
     keys = ", ".join(column for _, column in groups) or "tenant"
-    sums = ", ".join(f"sum({name}) AS {name}" for name in FIGURES)
     spent = " OR ".join(f"sum({name}) > 0" for name in FIGURES)
-    sql = f"SELECT {keys}, {sums} FROM ({source}) AS lines GROUP BY {keys} HAVING {spent}"
+    sql = f"SELECT {keys}, {SUMS} FROM ({source}) AS lines GROUP BY {keys} HAVING {spent}"
     rows = db.query(f"{sql} ORDER BY {keys} LIMIT ?", *params, max_rows + 1)
     if len(rows) > max_rows:
         message = f"there are over {max_rows:,} rows (max_usage_rows): ask for fewer days or groups"
         raise refusal("TOO_LARGE", message, "group_by")
-    response = pb.GetUsageResponse(first_day=request.first_day, last_day=request.last_day, total=_sum(rows))
+    response = pb.GetUsageResponse(first_day=request.first_day, last_day=request.last_day, total=sum_of(rows))
     for row in rows if groups else ():
-        response.rows.add(usage=_sum([row]), **{field: row[column] for field, column in groups})
+        response.rows.add(usage=sum_of([row]), **{field: row[column] for field, column in groups})
     return response
 
 
@@ -65,6 +65,6 @@ def _source(tenant: str, user: str | None, request: pb.GetUsageRequest) -> tuple
     return " UNION ALL ".join(parts), [*params, "", *params, request.label, *params, request.label]
 
 
-def _sum(rows: Sequence[Any]) -> Usage:
-    figures: dict[str, Any] = {name: min(int(sum(row[name] for row in rows)), _INT64_MAX) for name in AMOUNTS}
+def sum_of(rows: Sequence[Any]) -> Usage:
+    figures: dict[str, Any] = {name: min(int(sum(row[name] for row in rows)), INT64_MAX) for name in AMOUNTS}
     return Usage(**figures, **{name: any(row[name] for row in rows) for name in FLAGS})

@@ -280,7 +280,7 @@ def _assemble(
             WorkerSecretService(finder, dispatcher, commands, readers),
         ],
         _service(schedule_service_pb2): [
-            ScheduleService(scheduler, store, rules, clock, settings.max_tenant_schedules)
+            ScheduleService(scheduler, store, projector, rules, clock, settings.max_tenant_schedules)
         ],
     }
     gate = Gate(

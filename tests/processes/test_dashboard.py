@@ -160,7 +160,7 @@ def test_a_schedule_shows_its_slots_and_leads_to_their_runs(site, tab):
         for _ in range(2):
             schedules.TriggerSchedule(TriggerScheduleRequest(name="annual"))
     expect(listed(tab, "Schedules")).to_contain_text(["activeannual@yearlyexternal"])
-    expect(part(tab, "Slots").locator(".status")).to_have_text(["skipped", "fired"])
+    expect(part(tab, "Slots").locator(".status")).to_have_text(["skipped", "running"])
     tab.get_by_role("link", name="Open run").click()
     expect(part(tab, "About")).to_contain_text("Scheduleannual")
 
@@ -171,8 +171,8 @@ def test_the_keyboard_leads_from_the_list_through_a_tree_and_its_events(site, ta
     tab.goto(f"{site.url}/#/runs?label=case%3Dkeys")
     expect(listed(tab, "Runs")).to_have_count(1)
     press("/")
-    tab.keyboard.type("nest\n")
-    expect(tab).to_have_url(re.compile("agent=nest"))
+    tab.keyboard.type("2\n")
+    expect(tab).to_have_url(re.compile("q=2"))
     expect(listed(tab, "Runs")).to_have_count(1)
     press("j")
     press("Enter")
@@ -235,7 +235,7 @@ def test_a_tree_of_1000_runs_draws_only_what_is_in_view(site, tab):
     assert tab.locator("*").count() < 1000
 
     tab.goto(f"{site.url}/#/runs?label=case%3Dbig&children=1")
-    expect(tab.get_by_text("The newest 100 runs")).to_be_visible()
+    expect(tab.get_by_text("The newest 100 of 1,000 runs")).to_be_visible()
     button(tab, "Load more").click()
-    expect(tab.get_by_text("The newest 200 runs")).to_be_visible()
+    expect(tab.get_by_text("The newest 200 of 1,000 runs")).to_be_visible()
     assert listed(tab, "Runs").count() < 50

@@ -50,12 +50,12 @@ def test_runs_are_found_by_id_time_and_several_labels(site, tab):
 
     tab.goto(f"{site.url}/#/runs?label=team%3Dapi")
     earlier, later = ((datetime.now() + timedelta(minutes=n)).isoformat(timespec="minutes") for n in (-9, 9))
-    field(tab, "From").fill(later)
+    enter(tab, "From", later)
     expect(tab.get_by_text("No runs match")).to_be_visible()
-    field(tab, "To").fill(earlier)
+    enter(tab, "To", earlier)
     expect(tab.get_by_role("alert")).to_have_text("The time range ends before it begins.")
-    field(tab, "From").fill(earlier)
-    field(tab, "To").fill(later)
+    enter(tab, "From", earlier)
+    enter(tab, "To", later)
     finds(ids[2])
 
 
@@ -128,7 +128,7 @@ def test_a_schedule_has_its_zone_and_year_and_can_be_made_again_under_its_page(s
     rpc(site, "TriggerSchedule", name="again")
     tab.goto(f"{site.url}/#/schedules/again")
     expect(part(tab, "Definition")).to_contain_text(f"Jan 1, {first[:4]}, 09:30 GMT+9")
-    expect(part(tab, "Slots")).to_contain_text("fired")
+    expect(part(tab, "Slots")).to_contain_text("completed")
 
     def between(route):
         rpc(site, "DeleteSchedule", name="again")
@@ -159,7 +159,7 @@ def test_spend_is_charted_against_the_cap_and_leads_to_its_runs(serve, new_db, t
     assert second / first == pytest.approx(2.5 / 2, rel=0.02)
 
     for by, link, titles in (
-        ("agent", "2027-03-02, spender: $2.50", ["1000000", "spender 1500000"]),
+        ("agent", "2027-03-02, spender: $2.50", ["1000000", "1500000"]),
         ("model", "2027-03-01, none: $2.00", ["2000000"]),
         ("user", "2027-03-01, default: $2.00", ["2000000"]),
         ("label", "web", ["1000000", "2000000"]),

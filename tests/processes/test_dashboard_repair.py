@@ -6,7 +6,7 @@ import threading
 from playwright.sync_api import expect
 
 from runtree import SyncClient
-from tests.support.browser import button, field, history, part, result, row, rpc, shows, start
+from tests.support.browser import button, field, history, listed, part, result, row, rpc, shows, start
 from tests.support.hosts import Worker
 from tests.support.models import call, cast, in_turn
 from tests.support.provider import Reply
@@ -133,6 +133,9 @@ def test_a_parked_run_is_approved_in_the_inbox_or_refused_on_its_page(site, tab,
         tab.goto(f"{site.url}/#/inbox")
         worker.restart()
         expect(part(tab, "Parked run")).to_have_count(3)
+        tab.goto(f"{site.url}/#/runs?status=parked")
+        expect(listed(tab, "Runs")).to_have_text([re.compile("wanderingparked")] * 3)
+        tab.go_back()
         button(part(tab, "Parked run").filter(has_text=approved.run_id), "Keep the outcome").click()
         approved.send("go")
         assert approved.result().final_text == "went on"

@@ -140,6 +140,7 @@ async def test_an_empty_filter_deletes_nothing(sqlite):
         for fields in (
             {"filter": {}},
             {"filter": {"usage": {}}},
+            {"filter": {"usage": {"spenders": True}}},
             {"filter": unknown},
             {"filter": {"parent_run_id": run.run_id}},
             {"filter": {}, "user": "default"},

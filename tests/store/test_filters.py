@@ -9,7 +9,7 @@ import pytest
 
 from runtree.v1.event_pb2 import RunEvent
 from runtree.v1.run_service_pb2 import RunFilter
-from runtree_projections import queries
+from runtree_projections import queries, totals
 from runtree_projections.sql import END
 from runtree_service.domain.commands.access import Caller
 from runtree_service.engine.reading.projector import Projector
@@ -91,6 +91,8 @@ async def test_any_two_filters_together_find_their_runs_and_no_others(start, new
         which = RunFilter(**one, **other)
         ids = [run["id"] for run in runs if run["tenant"] == "t" and meets_one(run) and meets_other(run)]
         assert listed(store.db, which) == watched(store.db, which, head) == ids[::-1], which
+        total = totals.page(store.db, "t", None, which, 5, END, with_total=True).total
+        assert (total.runs, total.spent.cost_micros) == (len(ids), len(ids) * which.HasField("usage")), which
 
 
 async def test_a_watch_is_woken_by_its_own_runs_and_by_no_others(start, sqlite, monkeypatch):

@@ -33,6 +33,14 @@ export function connection() {
 
 export const may = (...scopes: string[]) => scopes.some((scope) => caller?.scopes.includes(scope));
 
+/** Whether the token's scopes are any use on a page. */
+export function mayOpen(section: string) {
+  const reads = may("read", "read-tenant");
+  if (section === "inbox") return may("approve", "admin") || (reads && may("write"));
+  if (section === "secrets") return reads || may("write", "admin");
+  return reads && (section !== "start" || may("write"));
+}
+
 export function signIn(token: string) {
   sessionStorage.setItem(TOKEN_KEY, token);
   Object.assign(access, { token, refusal: undefined });

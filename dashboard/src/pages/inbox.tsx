@@ -1,7 +1,6 @@
 // Every open question that the reader may answer, oldest first.
 
 import { inbox, inboxPages } from "../data/inbox";
-import { may } from "../data/session";
 import { useTitle } from "../ui/hooks";
 import { Notice, Waiting } from "../ui/parts";
 import { Questions } from "../ui/questions";
@@ -16,9 +15,7 @@ export function InboxPage() {
   return (
     <main class="page">
       <h1>Inbox</h1>
-      {!may("approve", "admin") && !(may("write") && may("read", "read-tenant")) ? (
-        <Notice title="Not allowed">The inbox needs the scopes read and write, or approve, or admin.</Notice>
-      ) : link.error || !value ? (
+      {link.error || !value ? (
         <Waiting link={link} />
       ) : (
         <Questions open={value.questions} empty={<Notice title="No open questions">New ones appear here.</Notice>} />

@@ -1,18 +1,28 @@
 // Schedules and their slots. They have no watch, so the page asks again every few seconds.
 
 import { useRef } from "preact/hooks";
+import type { Budget, RunStatus } from "v1/run_pb";
 import { ConcurrencyPolicy, type Schedule, type Slot, SlotOutcome } from "v1/schedule_pb";
 import { paged } from "../data/link";
 import { schedules } from "../data/server";
-import { ms } from "../data/values";
-import { whenIn } from "../ui/format";
+import { ms, statusOf } from "../data/values";
+import { count, dollars, duration, whenIn } from "../ui/format";
 import { usePolled, useTitle } from "../ui/hooks";
-import { Facts, labelLinks, Notice, Section, Status, Waiting } from "../ui/parts";
+import { Facts, Json, labelLinks, Notice, Section, Status, Waiting } from "../ui/parts";
 import { amend, href, route } from "../ui/route";
 import { Rows } from "../ui/rows";
 
-const nextTimes = ({ paused, nextFireTimes, timeZone }: Schedule) =>
-  paused ? [] : nextFireTimes.map((time) => whenIn(ms(time), timeZone || "UTC"));
+/** A cron of six fields has seconds, and so has a slot that was triggered. */
+const timeIn = ({ cron, timeZone }: Schedule, time: number) =>
+  whenIn(time, timeZone || "UTC", cron.trim().split(/\s+/).length > 5 || time % 60_000 > 0);
+
+const nextTimes = (schedule: Schedule) =>
+  schedule.paused ? [] : schedule.nextFireTimes.map((time) => timeIn(schedule, ms(time)));
+
+const budgetOf = ({ maxCostMicros, maxTokens, ask }: Budget) =>
+  [maxCostMicros && dollars(maxCostMicros), maxTokens && `${count(maxTokens)} tokens`, ask && "asks for more"]
+    .filter(Boolean)
+    .join(", ");
 
 export function SchedulesPage() {
   useTitle("Schedules");
@@ -21,6 +31,7 @@ export function SchedulesPage() {
   );
   if (link.error || !value) return <Waiting link={link} />;
   const items = value.pages.flatMap((page) => page.schedules);
+  const lastEnds = new Map(value.pages.flatMap((page) => Object.entries(page.lastEnds)));
   if (!items.length) {
     return (
       <Notice title="No schedules yet">
@@ -38,7 +49,7 @@ export function SchedulesPage() {
       </div>
       <div class="card">
         <div class="columns schedule-row">
-          {["Status", "Name", "Cron", "Agent", "Next"].map((name) => (
+          {["Status", "Name", "Cron", "Agent", "Last run", "Next"].map((name) => (
             <span>{name}</span>
           ))}
         </div>
@@ -52,9 +63,10 @@ export function SchedulesPage() {
           row={(each, props) => (
             <div {...props} class="row schedule-row" role="option" onClick={() => select(each)}>
               <Status of={each.paused ? "paused" : "active"} />
-              <b>{each.name}</b>
+              <b title={each.name}>{each.name}</b>
               <code>{each.cron}</code>
               <span>{each.spec?.agent}</span>
+              {lastEnds.has(each.name) ? <Status of={statusOf(lastEnds.get(each.name)!)} /> : <span />}
               <span class="dim">{nextTimes(each)[0]}</span>
             </div>
           )}
@@ -79,6 +91,7 @@ function Detail({ schedule }: { schedule: Schedule }) {
     paged(wanted.current, (pageToken) => schedules.listSlots({ name, pageToken }, options)),
   );
   const slots = value?.pages.flatMap((page) => page.slots);
+  const statuses = new Map(value?.pages.flatMap((page) => Object.entries(page.runStatuses)));
   const loadMore = () => {
     wanted.current += 1;
     link.again();
@@ -97,6 +110,11 @@ function Detail({ schedule }: { schedule: Schedule }) {
           of={{
             Cron: [<code>{schedule.cron}</code>, ` in ${zone}`],
             Agent: spec?.agent,
+            Model: spec?.model,
+            Budget: spec?.budget && budgetOf(spec.budget),
+            "Wall limit": spec?.maxWallSeconds && duration(1000 * spec.maxWallSeconds),
+            Tools: spec?.tools.join(", "),
+            Conversation: spec?.conversation,
             "On overlap": ConcurrencyPolicy[schedule.concurrencyPolicy || ConcurrencyPolicy.FORBID]?.toLowerCase(),
             "Catches up": String(schedule.catchUpMax ?? 1),
             User: schedule.user,
@@ -110,8 +128,17 @@ function Detail({ schedule }: { schedule: Schedule }) {
           <pre class="text">{spec.prompt}</pre>
         </Section>
       )}
+      {spec?.params && Object.keys(spec.params).length > 0 && (
+        <Section title="Params">
+          <Json of={spec.params} />
+        </Section>
+      )}
       <Section title="Slots">
-        {link.error || !slots ? <Waiting link={link} /> : slots.map((each) => slot(each, zone))}
+        {link.error || !slots ? (
+          <Waiting link={link} />
+        ) : (
+          slots.map((each) => slot(each, schedule, statuses.get(each.runId)))
+        )}
         {slots?.length === 0 && <p class="dim">None yet.</p>}
         {value?.more && <button onClick={loadMore}>Load more</button>}
       </Section>
@@ -120,18 +147,19 @@ function Detail({ schedule }: { schedule: Schedule }) {
 }
 
 const WHY: Record<string, string> = {
+  fired: "Its run was pruned or deleted.",
   skipped: "The last run was still going.",
   missed: "No server was there in time.",
 };
 
-function slot({ time, outcome, runId, error, triggered }: Slot, zone: string) {
-  const status = SlotOutcome[outcome]?.toLowerCase() ?? "unknown";
+function slot({ time, outcome, runId, error, triggered }: Slot, schedule: Schedule, ofRun?: RunStatus) {
+  const status = ofRun ? statusOf(ofRun) : (SlotOutcome[outcome]?.toLowerCase() ?? "unknown");
   return (
     <div class="slot">
-      <span>{whenIn(ms(time), zone)}</span>
+      <span>{timeIn(schedule, ms(time))}</span>
       <Status of={status} />
       <span>
-        {runId ? <a href={href("runs", runId)}>Open run</a> : <span class="dim">{error?.message ?? WHY[status]}</span>}
+        {ofRun ? <a href={href("runs", runId)}>Open run</a> : <span class="dim">{error?.message ?? WHY[status]}</span>}
         {triggered && <span class="chip">triggered</span>}
       </span>
     </div>

@@ -42,14 +42,15 @@ export const when = (time: number) =>
 const zoned = new Map<string, Intl.DateTimeFormat>();
 
 /** With its year and zone. A zone that the browser does not know gives way to UTC. */
-export function whenIn(time: number, timeZone: string): string {
-  const options = { ...MINUTE, year: "numeric", timeZone, timeZoneName: "short" } as const;
+export function whenIn(time: number, timeZone: string, withSeconds = false): string {
+  const [key, second] = withSeconds ? [`${timeZone} s`, "2-digit" as const] : [timeZone];
+  const options = { ...MINUTE, second, year: "numeric", timeZone, timeZoneName: "short" } as const;
   try {
-    if (!zoned.has(timeZone)) zoned.set(timeZone, new Intl.DateTimeFormat(undefined, options));
+    if (!zoned.has(key)) zoned.set(key, new Intl.DateTimeFormat(undefined, options));
   } catch {
-    return whenIn(time, "UTC");
+    return whenIn(time, "UTC", withSeconds);
   }
-  return zoned.get(timeZone)!.format(time);
+  return zoned.get(key)!.format(time);
 }
 
 export const json = (value: unknown) => JSON.stringify(value, null, 2);

@@ -39,6 +39,8 @@ interface Props<T> {
   keys?: Record<string, (item: T) => void>;
   /** It stays at its end for as long as the reader leaves it there. Such a list does not get j and k. */
   tail?: boolean;
+  /** At its top it shows what is new there, even if that moves the selected row. */
+  newestFirst?: boolean;
   place?: Place;
   /** Is told the last row in view, unless the list is at its top. */
   scrolledTo?: (item?: T) => void;
@@ -56,7 +58,8 @@ export function Rows<T>(props: Props<T>) {
   const from = Math.max(0, first - SPARE);
   const inView = items.slice(first, last + 1).map((item, n): [string, number] => [keyOf(item), first + n]);
   // At its top, a list shows what is new there, unless that would move the selected row.
-  place.anchors = [...inView.filter(([, index]) => index === selected), ...(top ? inView : [])];
+  const held = inView.filter(([, index]) => index === selected && !props.newestFirst);
+  place.anchors = [...held, ...(top ? inView : [])];
   place.top = top;
   props.scrolledTo?.(top ? items[last] : undefined);
 
@@ -73,7 +76,10 @@ export function Rows<T>(props: Props<T>) {
     const at = selected < 0 && tail ? items.length - 1 : selected;
     const item = items[Math.max(0, Math.min(items.length - 1, at + by))];
     element.current?.focus();
-    if (item) props.select(item);
+    if (!item) return;
+    place.shown = undefined; // It may be selected already, and out of view.
+    props.select(item);
+    redraw();
   };
   useKeys(tail ? {} : { j: () => move(1), k: () => move(-1) });
   const page = Math.floor(room / height);
@@ -128,7 +134,7 @@ function position<T>(props: Props<T>, place: Place, top: number, room: number, m
     // After a jump, the rows on both sides help the reader to find their place.
     return within(Math.abs(nearest - top) > room ? (selected + 0.5) * height - room / 2 : nearest);
   }
-  for (const [key, was] of tail ? [] : place.anchors) {
+  for (const [key, was] of tail || (props.newestFirst && !top) ? [] : place.anchors) {
     const index = items[was] && keyOf(items[was]) === key ? was : items.findIndex((item) => keyOf(item) === key);
     if (index < 0) continue;
     const moved = Math.max(0, top + (index - was) * height);

@@ -359,6 +359,7 @@ class RunFilter(_message.Message):
     ERROR_REASON_FIELD_NUMBER: _builtins.int
     RETRIED_FIELD_NUMBER: _builtins.int
     REHEARSALS_FIELD_NUMBER: _builtins.int
+    PARKED_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """This agent."""
     parent_run_id: _builtins.str
@@ -391,6 +392,8 @@ class RunFilter(_message.Message):
     """Runs that have been retried or, if false, that have not."""
     rehearsals: _builtins.bool
     """Only rehearsals. Without it they are left out, unless parent_run_id, run_id_prefix or usage is given."""
+    parked: _builtins.bool
+    """Runs that are parked, since their code no longer matches their history."""
     @_builtins.property
     def statuses(self) -> _containers.RepeatedScalarFieldContainer[_run_pb2.RunStatus.ValueType]:
         """Any of these statuses."""
@@ -434,10 +437,11 @@ class RunFilter(_message.Message):
         error_reason: _builtins.str = ...,
         retried: _builtins.bool | None = ...,
         rehearsals: _builtins.bool = ...,
+        parked: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_retried", b"_retried", "retried", b"retried", "spawned_after", b"spawned_after", "spawned_before", b"spawned_before", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retried", b"_retried", "agent", b"agent", "conversation", b"conversation", "error_reason", b"error_reason", "forked_from", b"forked_from", "has_conversation", b"has_conversation", "has_questions", b"has_questions", "labels", b"labels", "mine", b"mine", "parent_run_id", b"parent_run_id", "rehearsals", b"rehearsals", "retried", b"retried", "roots_only", b"roots_only", "run_id_prefix", b"run_id_prefix", "schedule", b"schedule", "spawned_after", b"spawned_after", "spawned_before", b"spawned_before", "statuses", b"statuses", "text", b"text", "usage", b"usage", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retried", b"_retried", "agent", b"agent", "conversation", b"conversation", "error_reason", b"error_reason", "forked_from", b"forked_from", "has_conversation", b"has_conversation", "has_questions", b"has_questions", "labels", b"labels", "mine", b"mine", "parent_run_id", b"parent_run_id", "parked", b"parked", "rehearsals", b"rehearsals", "retried", b"retried", "roots_only", b"roots_only", "run_id_prefix", b"run_id_prefix", "schedule", b"schedule", "spawned_after", b"spawned_after", "spawned_before", b"spawned_before", "statuses", b"statuses", "text", b"text", "usage", b"usage", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__retried: _TypeAlias = _typing.Literal["retried"]  # noqa: Y015
     _WhichOneofArgType__retried: _TypeAlias = _typing.Literal["_retried", b"_retried"]  # noqa: Y015
@@ -812,10 +816,13 @@ class ListRunsRequest(_message.Message):
     FILTER_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    INCLUDE_TOTAL_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """The default is 100, and the most 500."""
     page_token: _builtins.str
     """The next_page_token of the page before."""
+    include_total: _builtins.bool
+    """Also say what all pages come to."""
     @_builtins.property
     def filter(self) -> Global___RunFilter:
         """Which runs."""
@@ -826,14 +833,55 @@ class ListRunsRequest(_message.Message):
         filter: Global___RunFilter | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        include_total: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "include_total", b"include_total", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListRunsRequest: _TypeAlias = ListRunsRequest  # noqa: Y015
+
+@_typing.final
+class RunsTotal(_message.Message):
+    """What all the runs of a filter come to."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNS_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
+    SPENT_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    runs: _builtins.int
+    """How many they are, up to 10,000."""
+    more: _builtins.bool
+    """They are more than that."""
+    @_builtins.property
+    def spent(self) -> _run_pb2.Usage:
+        """With filter.usage, the sum of all their shares."""
+
+    @_builtins.property
+    def removed(self) -> _run_pb2.Usage:
+        """With filter.usage, what pruned and deleted trees had spent. Of the filter's other fields, only user and
+        mine narrow it. If it has no more than those, spent and removed add up to GetUsage's sum.
+        """
+
+    def __init__(
+        self,
+        *,
+        runs: _builtins.int = ...,
+        more: _builtins.bool = ...,
+        spent: _run_pb2.Usage | None = ...,
+        removed: _run_pb2.Usage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["removed", b"removed", "spent", b"spent"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["more", b"more", "removed", b"removed", "runs", b"runs", "spent", b"spent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RunsTotal: _TypeAlias = RunsTotal  # noqa: Y015
 
 @_typing.final
 class ListRunsResponse(_message.Message):
@@ -841,9 +889,32 @@ class ListRunsResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class SharesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _run_pb2.Usage: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _run_pb2.Usage | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     RUNS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
+    TOTAL_FIELD_NUMBER: _builtins.int
+    SHARES_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     """Empty on the last page."""
     position: _builtins.int
@@ -852,16 +923,26 @@ class ListRunsResponse(_message.Message):
     def runs(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Run]:
         """The runs, newest first."""
 
+    @_builtins.property
+    def total(self) -> Global___RunsTotal:
+        """Set if include_total was."""
+
+    @_builtins.property
+    def shares(self) -> _containers.MessageMap[_builtins.str, _run_pb2.Usage]:
+        """With filter.usage, each run's share of that usage, by its id."""
+
     def __init__(
         self,
         *,
         runs: _abc.Iterable[_run_pb2.Run] | None = ...,
         next_page_token: _builtins.str = ...,
         position: _builtins.int = ...,
+        total: Global___RunsTotal | None = ...,
+        shares: _abc.Mapping[_builtins.str, _run_pb2.Usage] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["total", b"total"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "position", b"position", "runs", b"runs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "position", b"position", "runs", b"runs", "shares", b"shares", "total", b"total"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

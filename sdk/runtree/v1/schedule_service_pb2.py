@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from runtree.v1 import run_pb2 as runtree_dot_v1_dot_run__pb2
 from runtree.v1 import schedule_pb2 as runtree_dot_v1_dot_schedule__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!runtree/v1/schedule_service.proto\x12\nruntree.v1\x1a\x19runtree/v1/schedule.proto\"?\n\x15\x43reateScheduleRequest\x12&\n\x08schedule\x18\x01 \x01(\x0b\x32\x14.runtree.v1.Schedule\"@\n\x16\x43reateScheduleResponse\x12&\n\x08schedule\x18\x01 \x01(\x0b\x32\x14.runtree.v1.Schedule\"\"\n\x12GetScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"=\n\x13GetScheduleResponse\x12&\n\x08schedule\x18\x01 \x01(\x0b\x32\x14.runtree.v1.Schedule\"*\n\x14ListSchedulesRequest\x12\x12\n\npage_token\x18\x01 \x01(\t\"Y\n\x15ListSchedulesResponse\x12\'\n\tschedules\x18\x01 \x03(\x0b\x32\x14.runtree.v1.Schedule\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"?\n\x15UpdateScheduleRequest\x12&\n\x08schedule\x18\x01 \x01(\x0b\x32\x14.runtree.v1.Schedule\"@\n\x16UpdateScheduleResponse\x12&\n\x08schedule\x18\x01 \x01(\x0b\x32\x14.runtree.v1.Schedule\"%\n\x15\x44\x65leteScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteScheduleResponse\"$\n\x14PauseScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"?\n\x15PauseScheduleResponse\x12&\n\x08schedule\x18\x01 \x01(\x0b\x32\x14.runtree.v1.Schedule\"%\n\x15ResumeScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"@\n\x16ResumeScheduleResponse\x12&\n\x08schedule\x18\x01 \x01(\x0b\x32\x14.runtree.v1.Schedule\":\n\x16TriggerScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"9\n\x17TriggerScheduleResponse\x12\x1e\n\x04slot\x18\x01 \x01(\x0b\x32\x10.runtree.v1.Slot\"G\n\x10ListSlotsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"M\n\x11ListSlotsResponse\x12\x1f\n\x05slots\x18\x01 \x03(\x0b\x32\x10.runtree.v1.Slot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\x97\x06\n\x0fScheduleService\x12W\n\x0e\x43reateSchedule\x12!.runtree.v1.CreateScheduleRequest\x1a\".runtree.v1.CreateScheduleResponse\x12N\n\x0bGetSchedule\x12\x1e.runtree.v1.GetScheduleRequest\x1a\x1f.runtree.v1.GetScheduleResponse\x12T\n\rListSchedules\x12 .runtree.v1.ListSchedulesRequest\x1a!.runtree.v1.ListSchedulesResponse\x12W\n\x0eUpdateSchedule\x12!.runtree.v1.UpdateScheduleRequest\x1a\".runtree.v1.UpdateScheduleResponse\x12W\n\x0e\x44\x65leteSchedule\x12!.runtree.v1.DeleteScheduleRequest\x1a\".runtree.v1.DeleteScheduleResponse\x12T\n\rPauseSchedule\x12 .runtree.v1.PauseScheduleRequest\x1a!.runtree.v1.PauseScheduleResponse\x12W\n\x0eResumeSchedule\x12!.runtree.v1.ResumeScheduleRequest\x1a\".runtree.v1.ResumeScheduleResponse\x12Z\n\x0fTriggerSchedule\x12\".runtree.v1.TriggerScheduleRequest\x1a#.runtree.v1.TriggerScheduleResponse\x12H\n\tListSlots\x12\x1c.runtree.v1.ListSlotsRequest\x1a\x1d.runtree.v1.ListSlotsResponseB\x18P\x01Z\x14runtree/v1;runtreev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!runtree/v1/schedule_service.proto\x12\nruntree.v1\x1a\x14runtree/v1/run.proto\x1a\x19runtree/v1/schedule.proto\"?\n\x15\x43reateScheduleRequest\x12&\n\x08schedule\x18\x01 \x01(\x0b\x32\x14.runtree.v1.Schedule\"@\n\x16\x43reateScheduleResponse\x12&\n\x08schedule\x18\x01 \x01(\x0b\x32\x14.runtree.v1.Schedule\"\"\n\x12GetScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"=\n\x13GetScheduleResponse\x12&\n\x08schedule\x18\x01 \x01(\x0b\x32\x14.runtree.v1.Schedule\"*\n\x14ListSchedulesRequest\x12\x12\n\npage_token\x18\x01 \x01(\t\"\xe6\x01\n\x15ListSchedulesResponse\x12\'\n\tschedules\x18\x01 \x03(\x0b\x32\x14.runtree.v1.Schedule\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x43\n\tlast_ends\x18\xb8\x03 \x03(\x0b\x32/.runtree.v1.ListSchedulesResponse.LastEndsEntry\x1a\x46\n\rLastEndsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0e\x32\x15.runtree.v1.RunStatus:\x02\x38\x01\"?\n\x15UpdateScheduleRequest\x12&\n\x08schedule\x18\x01 \x01(\x0b\x32\x14.runtree.v1.Schedule\"@\n\x16UpdateScheduleResponse\x12&\n\x08schedule\x18\x01 \x01(\x0b\x32\x14.runtree.v1.Schedule\"%\n\x15\x44\x65leteScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteScheduleResponse\"$\n\x14PauseScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"?\n\x15PauseScheduleResponse\x12&\n\x08schedule\x18\x01 \x01(\x0b\x32\x14.runtree.v1.Schedule\"%\n\x15ResumeScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"@\n\x16ResumeScheduleResponse\x12&\n\x08schedule\x18\x01 \x01(\x0b\x32\x14.runtree.v1.Schedule\":\n\x16TriggerScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"9\n\x17TriggerScheduleResponse\x12\x1e\n\x04slot\x18\x01 \x01(\x0b\x32\x10.runtree.v1.Slot\"G\n\x10ListSlotsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"\xdf\x01\n\x11ListSlotsResponse\x12\x1f\n\x05slots\x18\x01 \x03(\x0b\x32\x10.runtree.v1.Slot\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x45\n\x0crun_statuses\x18\xb8\x03 \x03(\x0b\x32..runtree.v1.ListSlotsResponse.RunStatusesEntry\x1aI\n\x10RunStatusesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0e\x32\x15.runtree.v1.RunStatus:\x02\x38\x01\x32\x97\x06\n\x0fScheduleService\x12W\n\x0e\x43reateSchedule\x12!.runtree.v1.CreateScheduleRequest\x1a\".runtree.v1.CreateScheduleResponse\x12N\n\x0bGetSchedule\x12\x1e.runtree.v1.GetScheduleRequest\x1a\x1f.runtree.v1.GetScheduleResponse\x12T\n\rListSchedules\x12 .runtree.v1.ListSchedulesRequest\x1a!.runtree.v1.ListSchedulesResponse\x12W\n\x0eUpdateSchedule\x12!.runtree.v1.UpdateScheduleRequest\x1a\".runtree.v1.UpdateScheduleResponse\x12W\n\x0e\x44\x65leteSchedule\x12!.runtree.v1.DeleteScheduleRequest\x1a\".runtree.v1.DeleteScheduleResponse\x12T\n\rPauseSchedule\x12 .runtree.v1.PauseScheduleRequest\x1a!.runtree.v1.PauseScheduleResponse\x12W\n\x0eResumeSchedule\x12!.runtree.v1.ResumeScheduleRequest\x1a\".runtree.v1.ResumeScheduleResponse\x12Z\n\x0fTriggerSchedule\x12\".runtree.v1.TriggerScheduleRequest\x1a#.runtree.v1.TriggerScheduleResponse\x12H\n\tListSlots\x12\x1c.runtree.v1.ListSlotsRequest\x1a\x1d.runtree.v1.ListSlotsResponseB\x18P\x01Z\x14runtree/v1;runtreev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,42 +34,50 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'runtree.v1.schedule_service
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\024runtree/v1;runtreev1'
-  _globals['_CREATESCHEDULEREQUEST']._serialized_start=76
-  _globals['_CREATESCHEDULEREQUEST']._serialized_end=139
-  _globals['_CREATESCHEDULERESPONSE']._serialized_start=141
-  _globals['_CREATESCHEDULERESPONSE']._serialized_end=205
-  _globals['_GETSCHEDULEREQUEST']._serialized_start=207
-  _globals['_GETSCHEDULEREQUEST']._serialized_end=241
-  _globals['_GETSCHEDULERESPONSE']._serialized_start=243
-  _globals['_GETSCHEDULERESPONSE']._serialized_end=304
-  _globals['_LISTSCHEDULESREQUEST']._serialized_start=306
-  _globals['_LISTSCHEDULESREQUEST']._serialized_end=348
-  _globals['_LISTSCHEDULESRESPONSE']._serialized_start=350
-  _globals['_LISTSCHEDULESRESPONSE']._serialized_end=439
-  _globals['_UPDATESCHEDULEREQUEST']._serialized_start=441
-  _globals['_UPDATESCHEDULEREQUEST']._serialized_end=504
-  _globals['_UPDATESCHEDULERESPONSE']._serialized_start=506
-  _globals['_UPDATESCHEDULERESPONSE']._serialized_end=570
-  _globals['_DELETESCHEDULEREQUEST']._serialized_start=572
-  _globals['_DELETESCHEDULEREQUEST']._serialized_end=609
-  _globals['_DELETESCHEDULERESPONSE']._serialized_start=611
-  _globals['_DELETESCHEDULERESPONSE']._serialized_end=635
-  _globals['_PAUSESCHEDULEREQUEST']._serialized_start=637
-  _globals['_PAUSESCHEDULEREQUEST']._serialized_end=673
-  _globals['_PAUSESCHEDULERESPONSE']._serialized_start=675
-  _globals['_PAUSESCHEDULERESPONSE']._serialized_end=738
-  _globals['_RESUMESCHEDULEREQUEST']._serialized_start=740
-  _globals['_RESUMESCHEDULEREQUEST']._serialized_end=777
-  _globals['_RESUMESCHEDULERESPONSE']._serialized_start=779
-  _globals['_RESUMESCHEDULERESPONSE']._serialized_end=843
-  _globals['_TRIGGERSCHEDULEREQUEST']._serialized_start=845
-  _globals['_TRIGGERSCHEDULEREQUEST']._serialized_end=903
-  _globals['_TRIGGERSCHEDULERESPONSE']._serialized_start=905
-  _globals['_TRIGGERSCHEDULERESPONSE']._serialized_end=962
-  _globals['_LISTSLOTSREQUEST']._serialized_start=964
-  _globals['_LISTSLOTSREQUEST']._serialized_end=1035
-  _globals['_LISTSLOTSRESPONSE']._serialized_start=1037
-  _globals['_LISTSLOTSRESPONSE']._serialized_end=1114
-  _globals['_SCHEDULESERVICE']._serialized_start=1117
-  _globals['_SCHEDULESERVICE']._serialized_end=1908
+  _globals['_LISTSCHEDULESRESPONSE_LASTENDSENTRY']._loaded_options = None
+  _globals['_LISTSCHEDULESRESPONSE_LASTENDSENTRY']._serialized_options = b'8\001'
+  _globals['_LISTSLOTSRESPONSE_RUNSTATUSESENTRY']._loaded_options = None
+  _globals['_LISTSLOTSRESPONSE_RUNSTATUSESENTRY']._serialized_options = b'8\001'
+  _globals['_CREATESCHEDULEREQUEST']._serialized_start=98
+  _globals['_CREATESCHEDULEREQUEST']._serialized_end=161
+  _globals['_CREATESCHEDULERESPONSE']._serialized_start=163
+  _globals['_CREATESCHEDULERESPONSE']._serialized_end=227
+  _globals['_GETSCHEDULEREQUEST']._serialized_start=229
+  _globals['_GETSCHEDULEREQUEST']._serialized_end=263
+  _globals['_GETSCHEDULERESPONSE']._serialized_start=265
+  _globals['_GETSCHEDULERESPONSE']._serialized_end=326
+  _globals['_LISTSCHEDULESREQUEST']._serialized_start=328
+  _globals['_LISTSCHEDULESREQUEST']._serialized_end=370
+  _globals['_LISTSCHEDULESRESPONSE']._serialized_start=373
+  _globals['_LISTSCHEDULESRESPONSE']._serialized_end=603
+  _globals['_LISTSCHEDULESRESPONSE_LASTENDSENTRY']._serialized_start=533
+  _globals['_LISTSCHEDULESRESPONSE_LASTENDSENTRY']._serialized_end=603
+  _globals['_UPDATESCHEDULEREQUEST']._serialized_start=605
+  _globals['_UPDATESCHEDULEREQUEST']._serialized_end=668
+  _globals['_UPDATESCHEDULERESPONSE']._serialized_start=670
+  _globals['_UPDATESCHEDULERESPONSE']._serialized_end=734
+  _globals['_DELETESCHEDULEREQUEST']._serialized_start=736
+  _globals['_DELETESCHEDULEREQUEST']._serialized_end=773
+  _globals['_DELETESCHEDULERESPONSE']._serialized_start=775
+  _globals['_DELETESCHEDULERESPONSE']._serialized_end=799
+  _globals['_PAUSESCHEDULEREQUEST']._serialized_start=801
+  _globals['_PAUSESCHEDULEREQUEST']._serialized_end=837
+  _globals['_PAUSESCHEDULERESPONSE']._serialized_start=839
+  _globals['_PAUSESCHEDULERESPONSE']._serialized_end=902
+  _globals['_RESUMESCHEDULEREQUEST']._serialized_start=904
+  _globals['_RESUMESCHEDULEREQUEST']._serialized_end=941
+  _globals['_RESUMESCHEDULERESPONSE']._serialized_start=943
+  _globals['_RESUMESCHEDULERESPONSE']._serialized_end=1007
+  _globals['_TRIGGERSCHEDULEREQUEST']._serialized_start=1009
+  _globals['_TRIGGERSCHEDULEREQUEST']._serialized_end=1067
+  _globals['_TRIGGERSCHEDULERESPONSE']._serialized_start=1069
+  _globals['_TRIGGERSCHEDULERESPONSE']._serialized_end=1126
+  _globals['_LISTSLOTSREQUEST']._serialized_start=1128
+  _globals['_LISTSLOTSREQUEST']._serialized_end=1199
+  _globals['_LISTSLOTSRESPONSE']._serialized_start=1202
+  _globals['_LISTSLOTSRESPONSE']._serialized_end=1425
+  _globals['_LISTSLOTSRESPONSE_RUNSTATUSESENTRY']._serialized_start=1352
+  _globals['_LISTSLOTSRESPONSE_RUNSTATUSESENTRY']._serialized_end=1425
+  _globals['_SCHEDULESERVICE']._serialized_start=1428
+  _globals['_SCHEDULESERVICE']._serialized_end=2219
 # @@protoc_insertion_point(module_scope)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from runtree.v1 import run_pb2 as runtree_dot_v1_dot_run__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16runtree/v1/usage.proto\x12\nruntree.v1\x1a\x14runtree/v1/run.proto\"o\n\x0fGetUsageRequest\x12\x11\n\tfirst_day\x18\x01 \x01(\t\x12\x10\n\x08last_day\x18\x02 \x01(\t\x12(\n\x08group_by\x18\x03 \x03(\x0e\x32\x16.runtree.v1.UsageGroup\x12\r\n\x05label\x18\x04 \x01(\t\"z\n\x08UsageRow\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x13\n\x0blabel_value\x18\x05 \x01(\t\x12 \n\x05usage\x18\x06 \x01(\x0b\x32\x11.runtree.v1.Usage\"\xbf\x01\n\x10GetUsageResponse\x12\"\n\x04rows\x18\x01 \x03(\x0b\x32\x14.runtree.v1.UsageRow\x12 \n\x05total\x18\x02 \x01(\x0b\x32\x11.runtree.v1.Usage\x12\x11\n\tfirst_day\x18\x03 \x01(\t\x12\x10\n\x08last_day\x18\x04 \x01(\t\x12$\n\x17max_cost_micros_per_day\x18\x05 \x01(\x03H\x00\x88\x01\x01\x42\x1a\n\x18_max_cost_micros_per_day\"\x83\x01\n\x0bUsageFilter\x12\x11\n\tfirst_day\x18\x01 \x01(\t\x12\x10\n\x08last_day\x18\x02 \x01(\t\x12\r\n\x05\x61gent\x18\x03 \x01(\t\x12\x12\n\x05model\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05label\x18\x05 \x01(\t\x12\x13\n\x0blabel_value\x18\x06 \x01(\tB\x08\n\x06_model*\x99\x01\n\nUsageGroup\x12\x1b\n\x17USAGE_GROUP_UNSPECIFIED\x10\x00\x12\x13\n\x0fUSAGE_GROUP_DAY\x10\x01\x12\x15\n\x11USAGE_GROUP_AGENT\x10\x02\x12\x15\n\x11USAGE_GROUP_MODEL\x10\x03\x12\x14\n\x10USAGE_GROUP_USER\x10\x04\x12\x15\n\x11USAGE_GROUP_LABEL\x10\x05\x42$B\nUsageProtoP\x01Z\x14runtree/v1;runtreev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16runtree/v1/usage.proto\x12\nruntree.v1\x1a\x14runtree/v1/run.proto\"o\n\x0fGetUsageRequest\x12\x11\n\tfirst_day\x18\x01 \x01(\t\x12\x10\n\x08last_day\x18\x02 \x01(\t\x12(\n\x08group_by\x18\x03 \x03(\x0e\x32\x16.runtree.v1.UsageGroup\x12\r\n\x05label\x18\x04 \x01(\t\"z\n\x08UsageRow\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x13\n\x0blabel_value\x18\x05 \x01(\t\x12 \n\x05usage\x18\x06 \x01(\x0b\x32\x11.runtree.v1.Usage\"\xe2\x01\n\x10GetUsageResponse\x12\"\n\x04rows\x18\x01 \x03(\x0b\x32\x14.runtree.v1.UsageRow\x12 \n\x05total\x18\x02 \x01(\x0b\x32\x11.runtree.v1.Usage\x12\x11\n\tfirst_day\x18\x03 \x01(\t\x12\x10\n\x08last_day\x18\x04 \x01(\t\x12$\n\x17max_cost_micros_per_day\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12!\n\x18tenant_cost_micros_today\x18\xb8\x03 \x01(\x03\x42\x1a\n\x18_max_cost_micros_per_day\"\x96\x01\n\x0bUsageFilter\x12\x11\n\tfirst_day\x18\x01 \x01(\t\x12\x10\n\x08last_day\x18\x02 \x01(\t\x12\r\n\x05\x61gent\x18\x03 \x01(\t\x12\x12\n\x05model\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05label\x18\x05 \x01(\t\x12\x13\n\x0blabel_value\x18\x06 \x01(\t\x12\x11\n\x08spenders\x18\xb8\x03 \x01(\x08\x42\x08\n\x06_model*\x99\x01\n\nUsageGroup\x12\x1b\n\x17USAGE_GROUP_UNSPECIFIED\x10\x00\x12\x13\n\x0fUSAGE_GROUP_DAY\x10\x01\x12\x15\n\x11USAGE_GROUP_AGENT\x10\x02\x12\x15\n\x11USAGE_GROUP_MODEL\x10\x03\x12\x14\n\x10USAGE_GROUP_USER\x10\x04\x12\x15\n\x11USAGE_GROUP_LABEL\x10\x05\x42$B\nUsageProtoP\x01Z\x14runtree/v1;runtreev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,14 +33,14 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'runtree.v1.usage_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'B\nUsageProtoP\001Z\024runtree/v1;runtreev1'
-  _globals['_USAGEGROUP']._serialized_start=626
-  _globals['_USAGEGROUP']._serialized_end=779
+  _globals['_USAGEGROUP']._serialized_start=680
+  _globals['_USAGEGROUP']._serialized_end=833
   _globals['_GETUSAGEREQUEST']._serialized_start=60
   _globals['_GETUSAGEREQUEST']._serialized_end=171
   _globals['_USAGEROW']._serialized_start=173
   _globals['_USAGEROW']._serialized_end=295
   _globals['_GETUSAGERESPONSE']._serialized_start=298
-  _globals['_GETUSAGERESPONSE']._serialized_end=489
-  _globals['_USAGEFILTER']._serialized_start=492
-  _globals['_USAGEFILTER']._serialized_end=623
+  _globals['_GETUSAGERESPONSE']._serialized_end=524
+  _globals['_USAGEFILTER']._serialized_start=527
+  _globals['_USAGEFILTER']._serialized_end=677
 # @@protoc_insertion_point(module_scope)

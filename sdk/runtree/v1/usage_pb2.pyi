@@ -147,12 +147,15 @@ class GetUsageResponse(_message.Message):
     FIRST_DAY_FIELD_NUMBER: _builtins.int
     LAST_DAY_FIELD_NUMBER: _builtins.int
     MAX_COST_MICROS_PER_DAY_FIELD_NUMBER: _builtins.int
+    TENANT_COST_MICROS_TODAY_FIELD_NUMBER: _builtins.int
     first_day: _builtins.str
     """The period's first day."""
     last_day: _builtins.str
     """Its last."""
     max_cost_micros_per_day: _builtins.int
     """The tenant's daily cap, if it has one."""
+    tenant_cost_micros_today: _builtins.int
+    """With a cap, what all the tenant's users have spent against it today."""
     @_builtins.property
     def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___UsageRow]:
         """Groups that spent anything, sorted by their fields in the order of group_by."""
@@ -169,10 +172,11 @@ class GetUsageResponse(_message.Message):
         first_day: _builtins.str = ...,
         last_day: _builtins.str = ...,
         max_cost_micros_per_day: _builtins.int | None = ...,
+        tenant_cost_micros_today: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_cost_micros_per_day", b"_max_cost_micros_per_day", "max_cost_micros_per_day", b"max_cost_micros_per_day", "total", b"total"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_cost_micros_per_day", b"_max_cost_micros_per_day", "first_day", b"first_day", "last_day", b"last_day", "max_cost_micros_per_day", b"max_cost_micros_per_day", "rows", b"rows", "total", b"total"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_cost_micros_per_day", b"_max_cost_micros_per_day", "first_day", b"first_day", "last_day", b"last_day", "max_cost_micros_per_day", b"max_cost_micros_per_day", "rows", b"rows", "tenant_cost_micros_today", b"tenant_cost_micros_today", "total", b"total"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_cost_micros_per_day: _TypeAlias = _typing.Literal["max_cost_micros_per_day"]  # noqa: Y015
     _WhichOneofArgType__max_cost_micros_per_day: _TypeAlias = _typing.Literal["_max_cost_micros_per_day", b"_max_cost_micros_per_day"]  # noqa: Y015
@@ -192,6 +196,7 @@ class UsageFilter(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
     LABEL_VALUE_FIELD_NUMBER: _builtins.int
+    SPENDERS_FIELD_NUMBER: _builtins.int
     first_day: _builtins.str
     """The first UTC day, as YYYY-MM-DD."""
     last_day: _builtins.str
@@ -204,6 +209,10 @@ class UsageFilter(_message.Message):
     """The name of a label that the spending run has."""
     label_value: _builtins.str
     """That label's value."""
+    spenders: _builtins.bool
+    """Selects the runs that spent it themselves, in place of their roots. What a tree had spent when its old
+    segments were pruned counts as its root's.
+    """
     def __init__(
         self,
         *,
@@ -213,10 +222,11 @@ class UsageFilter(_message.Message):
         model: _builtins.str | None = ...,
         label: _builtins.str = ...,
         label_value: _builtins.str = ...,
+        spenders: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "agent", b"agent", "first_day", b"first_day", "label", b"label", "label_value", b"label_value", "last_day", b"last_day", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "agent", b"agent", "first_day", b"first_day", "label", b"label", "label_value", b"label_value", "last_day", b"last_day", "model", b"model", "spenders", b"spenders"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
     _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015

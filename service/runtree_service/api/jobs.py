@@ -91,7 +91,9 @@ def _require_narrow(which: RunFilter) -> None:
     given = {field.name for field, _ in which.ListFields()} - {"roots_only", "mine"}
     if not which.retried:  # Nearly every run has not been.
         given.discard("retried")
-    if not given - (set() if which.usage.ByteSize() else {"usage"}):
+    if not {field.name for field, _ in which.usage.ListFields()} - {"spenders"}:
+        given.discard("usage")
+    if not given:
         raise refusal("INVALID_FIELD", "is empty, and would match every run: narrow it", "filter")
 
 

@@ -119,7 +119,7 @@ class RunService:
     async def list_runs(self, request: rpc.ListRunsRequest, caller: Caller) -> rpc.ListRunsResponse:
         check_filter(request.filter)
         size, before = page_bounds(request.page_size, request.page_token)
-        return await self._projector.page(caller, request.filter, size, before)
+        return await self._projector.page(caller, request.filter, size, before, request.include_total)
 
     @needs(WRITE)
     async def spawn_children(

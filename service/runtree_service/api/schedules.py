@@ -5,6 +5,7 @@ from itertools import islice
 from runtree.errors import refusal
 from runtree.v1 import schedule_service_pb2 as rpc
 from runtree.v1.schedule_pb2 import Schedule, Slot
+from runtree_projections import schedules
 from runtree_service import schemas
 from runtree_service.api.gate import needs
 from runtree_service.api.runs import page_bounds
@@ -13,6 +14,7 @@ from runtree_service.domain.commands.access import READ, WRITE, Caller
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import Rules
 from runtree_service.domain.streams.schedule import Timetable, checked, stamp
+from runtree_service.engine.reading.projector import Projector
 from runtree_service.engine.scheduler import Scheduler
 from runtree_service.store.store import Store
 
@@ -25,10 +27,17 @@ class ScheduleService:
     """One handler per RPC."""
 
     def __init__(
-        self, scheduler: Scheduler, store: Store, rules: Rules, clock: Clock, max_per_tenant: int
+        self,
+        scheduler: Scheduler,
+        store: Store,
+        projector: Projector,
+        rules: Rules,
+        clock: Clock,
+        max_per_tenant: int,
     ) -> None:
         self._scheduler = scheduler
         self._store = store
+        self._projector = projector
         self._rules = rules
         self._clock = clock
         self._max_per_tenant = max_per_tenant
@@ -59,6 +68,8 @@ class ScheduleService:
             timetable = await self._scheduler.read(caller.tenant, name)
             if _is_visible(timetable, caller):
                 response.schedules.append(self._view(timetable))
+        listed = [each.name for each in response.schedules]
+        response.last_ends.update(await self._projector.read(schedules.last_ends, caller.tenant, listed))
         return response
 
     @needs(WRITE)
@@ -108,7 +119,9 @@ class ScheduleService:
         size, before = page_bounds(request.page_size, request.page_token)
         found = await self._slots(await self._read(request.name, caller), before - 1, size + 1)
         token = str(found[size - 1][0]) if len(found) > size else ""
-        return rpc.ListSlotsResponse(slots=[slot for _, slot in found[:size]], next_page_token=token)
+        slots = [slot for _, slot in found[:size]]
+        statuses = await self._projector.read(schedules.run_statuses, [slot.run_id for slot in slots])
+        return rpc.ListSlotsResponse(slots=slots, next_page_token=token, run_statuses=statuses)
 
     async def _slots(self, timetable: Timetable, version: int, count: int) -> list[tuple[int, Slot]]:
         """The latest slots up to a version, each with its own."""

@@ -24,7 +24,8 @@ class UsageService:
 
     @needs(READ)
     async def get_usage(self, request: GetUsageRequest, caller: Caller) -> GetUsageResponse:
-        request.last_day = checks.day(request.last_day or day_of(self._clock.now()), "last_day")
+        today = day_of(self._clock.now())
+        request.last_day = checks.day(request.last_day or today, "last_day")
         request.first_day = checks.day(request.first_day or request.last_day, "first_day")
         if request.first_day > request.last_day:
             raise refusal("INVALID_FIELD", f"is after the last day, {request.last_day}", "first_day")
@@ -34,6 +35,8 @@ class UsageService:
         )
         if cap := self._rules.tenant(caller.tenant).cap:
             response.max_cost_micros_per_day = cap.limit
+            spent = await self._projector.read(usage_queries.cost_by_tenant, [caller.tenant], today, today)
+            response.tenant_cost_micros_today = min(spent.get(caller.tenant, 0), usage_queries.INT64_MAX)
         checks.size(response.ByteSize(), MAX_MESSAGE_BYTES, "group_by")
         return response
 

@@ -27,6 +27,7 @@ def filters(
     has_questions: Annotated[
         bool, _option("Only those with an open question, in them or below.", "--has-questions")
     ] = False,
+    parked: Annotated[bool, _option("Only those that are parked.", "--parked")] = False,
     label: Annotated[list[str] | None, _option("NAME=VALUE. Repeat for more.")] = None,
     search: Annotated[str | None, _option("Only those that have all of these words.")] = None,
     error_reason: Annotated[str | None, _option("Only those whose error has this reason.")] = None,
@@ -42,6 +43,7 @@ def filters(
     which: Which = {"agent": agent, "schedule": schedule, "conversation": conversation, "text": search}
     which |= {"statuses": status or None, "labels": pairs(label, "--label") or None}
     which |= {"has_questions": has_questions or None, "error_reason": error_reason, "retried": retried}
+    which |= {"parked": parked or None}
     which |= {"spawned_after": _time(since, "--since"), "spawned_before": _time(until, "--until")}
     return {name: value for name, value in which.items() if value is not None}
 

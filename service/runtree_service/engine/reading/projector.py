@@ -8,7 +8,7 @@ from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
 from runtree.v1.run_service_pb2 import ListRunsResponse, RunFilter
-from runtree_projections import queries, read_models
+from runtree_projections import read_models, totals
 from runtree_projections.sql import Database
 from runtree_service.domain.commands.access import Caller
 from runtree_service.engine.reading.search_index import SearchIndex
@@ -87,16 +87,24 @@ class Projector:
             if answer is not None:
                 return answer
 
-    async def page(self, caller: Caller, which: RunFilter, size: int, before: int) -> ListRunsResponse:
-        return await self.find(caller.tenant, user_of(caller, which), which, size, before)
+    async def page(
+        self, caller: Caller, which: RunFilter, size: int, before: int, with_total: bool = False
+    ) -> ListRunsResponse:
+        return await self.find(caller.tenant, user_of(caller, which), which, size, before, with_total)
 
     async def find(
-        self, tenant: str, user: str | None, which: RunFilter, size: int, before: int
+        self,
+        tenant: str,
+        user: str | None,
+        which: RunFilter,
+        size: int,
+        before: int,
+        with_total: bool = False,
     ) -> ListRunsResponse:
         """A user of None reads the whole tenant."""
         if not which.text:
-            return await self.read(queries.page, tenant, user, which, size, before)
-        query = partial(queries.page, self._store.db, tenant, user, which, size, before)
+            return await self.read(totals.page, tenant, user, which, size, before, with_total)
+        query = partial(totals.page, self._store.db, tenant, user, which, size, before, with_total)
         while True:
             indexed = await self.search_index.catch_up_for(tenant, user, which)
             await self.catch_up()

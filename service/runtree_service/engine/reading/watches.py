@@ -35,7 +35,7 @@ class Watch:
             self.traits.add(("parent_run_id", ""))
         if which.has_conversation:
             self.traits.add(IN_CONVERSATION)
-        if which.HasField("usage"):
+        if which.HasField("usage") and not which.usage.spenders:
             self.traits.add(SPENDS)
         self._prefix = which.run_id_prefix
         self._from = micros(which.spawned_after) if which.HasField("spawned_after") else -math.inf
