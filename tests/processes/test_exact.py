@@ -27,7 +27,8 @@ READY = {
 
 @pytest.fixture(scope="module")
 def host(new_host):
-    with new_host(log_level="error") as started:
+    # A lease that lapses on a busy machine would run the open steps once more.
+    with new_host(log_level="error", lease_seconds=6) as started:
         yield started
 
 

@@ -229,15 +229,15 @@ async def test_a_retry_is_refused_if_a_prune_takes_its_original_before_it_is_com
 
 
 async def test_a_prune_leaves_a_tree_that_is_retried_just_before_it_would_go(new_db, monkeypatch):
-    def retry_first(pruner, tree_id, tombstone=prune.Pruner._tombstone):
+    def retry_first(log, tree_ids, spent_by=prune.spent_by):
         retries.append(asyncio.run_coroutine_threadsafe(run.fork(), loop).result())
-        return tombstone(pruner, tree_id)
+        return spent_by(log, tree_ids)
 
     retries, loop = [], asyncio.get_running_loop()
     async with serve(db := new_db(), bulky, echo) as client:
         run = await failed_bulky(client, "then wait")
         BROKEN.clear()
-        monkeypatch.setattr(prune.Pruner, "_tombstone", retry_first)
+        monkeypatch.setattr(prune, "spent_by", retry_first)
         assert await asyncio.to_thread(pruned, db) == 0
         await rests(db, retries[0])
         await retries[0].send("go on")

@@ -104,6 +104,8 @@ def test_a_name_that_is_not_there_is_an_error(template):
         ("{{ 'many' | int }}", "invalid literal"),
         ("{{ order == 'ok' }}", "different types"),
         ("{{ '3' != 3 }}", "different types"),
+        ("{{ 3 in ['3'] }}", "different types"),
+        ("{{ 3 not in {'3': 1} }}", "different types"),
         ("{{ 'nan' | float > 3 }}", "not a number"),
         ("{{ 1e308 * 10 }}", "not a number"),
         ("{{ self }}", "not data"),

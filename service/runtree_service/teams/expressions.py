@@ -111,7 +111,7 @@ class _Counting(NodeTransformer):
         match node:
             case nodes.CondExpr(expr2=None):
                 node.expr2 = nodes.Const("")
-            case nodes.Compare(ops=[nodes.Operand(op="eq" | "ne" as test, expr=other)]):
+            case nodes.Compare(ops=[nodes.Operand(op="eq" | "ne" | "in" | "notin" as test, expr=other)]):
                 node = nodes.Test(node.expr, test, [other], [], None, None, lineno=node.lineno)
         super().generic_visit(node)
         if isinstance(node, nodes.Getattr | nodes.Getitem | nodes.Filter | nodes.Test):

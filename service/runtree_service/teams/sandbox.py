@@ -5,7 +5,7 @@ Work is counted in steps and never by the clock, so replay stops an expression j
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from itertools import islice
 from typing import Any
@@ -17,9 +17,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from runtree import File
 
 MAX_STEPS, CHARS_PER_STEP = 1_000_000, 100
-NEW_CHARS_PER_STEP = (
-    10  # Text that a filter adds takes memory, where text that is only read is there already.
-)
+NEW_CHARS_PER_STEP = 10  # Text that a filter adds takes memory, unlike text that is only read.
 STEPS_PER_MISS = 10
 ATTRIBUTES = {File: ("name", "media_type", "size"), LoopContext: ("index", "first", "last", "length")}
 
@@ -76,14 +74,26 @@ def _split(text: str, at: str) -> list[str]:
     return text.split(at)
 
 
-def _equal(left: Any, right: Any) -> bool:
+def _check_comparable(value: Any, others: Collection[Any]) -> None:
     """To compare "3" with 3, or data with text, is a slip that would always give false."""
-    kinds = {
-        {int: float, tuple: list}.get(type(side), type(side)) for side in (left, right) if side is not None
-    }
-    if len(kinds) > 1:
-        raise TypeError(f"{_to_json(left):.40} and {_to_json(right):.40} are of different types")
+
+    def kind(each: Any) -> type:
+        return {int: float, tuple: list}.get(type(each), type(each))
+
+    others = [other for other in others if other is not None]
+    if value is not None and others and kind(value) not in map(kind, others):
+        raise TypeError(f"{_to_json(value):.40} and {_to_json(others[0]):.40} are of different types")
+
+
+def _equal(left: Any, right: Any) -> bool:
+    _check_comparable(left, [right])
     return bool(left == right)
+
+
+def _within(value: Any, among: Any) -> bool:
+    if isinstance(among, list | tuple | dict):
+        _check_comparable(value, among)
+    return value in among
 
 
 def _truth(value: Any) -> bool:
@@ -95,6 +105,7 @@ def _truth(value: Any) -> bool:
 
 OWN_TESTS: dict[str, Callable[..., bool]] = dict.fromkeys(("eq", "equalto", "=="), _equal)
 OWN_TESTS |= dict.fromkeys(("ne", "!="), lambda left, right: not _equal(left, right))
+OWN_TESTS |= {"in": _within, "notin": lambda value, among: not _within(value, among)}
 OWN_FILTERS: dict[str, Callable[..., Any]] = {
     "_truth": _truth,
     "float": float,
@@ -115,7 +126,7 @@ OWN_FILTERS: dict[str, Callable[..., Any]] = {
 }
 OF_LISTS = ["first", "join", "last", "list", "map", "max", "min", "reverse", "sort", "sum"]
 OF_LISTS += ["reject", "rejectattr", "select", "selectattr"]
-TESTS = ["defined", "undefined", "none", "string", "number", "mapping", "true", "false", "in"]
+TESTS = ["defined", "undefined", "none", "string", "number", "mapping", "true", "false"]
 TESTS += ["lt", "le", "gt", "ge", "<", "<=", ">", ">="]
 # These take no longer for a large value.
 AT_ONCE = ("default", "defined", "undefined", "length", "first", "last")
