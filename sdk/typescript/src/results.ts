@@ -52,7 +52,8 @@ export function toStatus(status: pb.RunStatus): Status {
 export function fromStatus(status: Status | pb.RunStatus): pb.RunStatus {
   if (typeof status === "number") return status;
   const name = status.toUpperCase();
-  if (!(name in pb.RunStatus)) throw refusal("INVALID_FIELD", `there is no status ${status}`, "filter.statuses");
+  if (!(name in pb.RunStatus))
+    throw refusal("INVALID_FIELD", `there is no status ${status}`, "filter.statuses");
   return pb.RunStatus[name as Uppercase<Status>];
 }
 
@@ -65,7 +66,9 @@ export function toResult(result: pb.RunResult, source: Source): Result {
     cleanupSkipped: result.cleanupSkipped,
     structured: withFiles(fromPayload(result.structuredPayload), result.structuredPayload?.json, source),
     state: withFiles(fromObjectPayload(result.statePayload), result.statePayload?.json, source),
-    error: error && comingFrom(refusal(error.reason, error.message, error.field, error.traceback), { childRunId: runId }),
+    error:
+      error &&
+      comingFrom(refusal(error.reason, error.message, error.field, error.traceback), { childRunId: runId }),
     wallMs: Number(result.wallMs),
     usage: toUsage(result.usage),
     totalUsage: toUsage(result.totalUsage),

@@ -9,7 +9,8 @@ function jam() {
 define("blamer", async (ctx, prompt) => {
   const children = await ctx.spawnMany("broken", ["alike", "alike"]);
   const errors: Error[] = [];
-  for (const name of ["first", "second"]) await ctx.step(name, jam).catch((error: Error) => errors.push(error));
+  for (const name of ["first", "second"])
+    await ctx.step(name, jam).catch((error: Error) => errors.push(error));
   await ctx.receive();
   if (prompt === "value") return children[1]!.value;
   if (prompt === "error") throw children[1]!.error!;

@@ -45,7 +45,9 @@ export class Calls {
       return await this.#step(name, send, options, { modelCall: true }, agent);
     } catch (error) {
       // So that the run fails with this reason, and not with STEP_ERROR.
-      throw error instanceof RuntreeError ? Object.assign(refusal(error.reason, error.message), { cause: error }) : error;
+      throw error instanceof RuntreeError
+        ? Object.assign(refusal(error.reason, error.message), { cause: error })
+        : error;
     }
   }
 
