@@ -9,6 +9,8 @@ from runtree import InvalidRequest, LimitExceeded, NotFound, Spec, Status
 from runtree.v1 import run_service_pb2 as rpc
 from tests.support.waiting import all_events, events_until, kind
 
+pytestmark = pytest.mark.slow
+
 INVALID, NOT_FOUND = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND
 
 

@@ -13,6 +13,8 @@ from tests.support.provider import Provider
 from tests.support.server import runtree
 from tests.support.waiting import all_events, events_until, eventually, kind, of_kind, status
 
+pytestmark = pytest.mark.slow
+
 PERMITS = 4
 
 

@@ -13,6 +13,8 @@ from tests.support.server import sql
 from tests.support.typescript import bundle
 from tests.support.waiting import all_events, kind
 
+pytestmark = pytest.mark.slow
+
 LEAKY_AGENTS = Path(__file__).parents[1] / "leaky_agents"
 SECRETS = {"SHOP_TOKEN": "tok/hush+0123456789"}
 MASKED = "postgresql://app:***@db/shop refused *** with {"

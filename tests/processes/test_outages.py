@@ -15,6 +15,8 @@ from tests.processes.test_replicas import health
 from tests.support.server import Server, runtree, sql
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 BULKY = """
 import asyncio, pathlib
 from runtree import agent

@@ -18,6 +18,8 @@ from tests.support import in_process
 from tests.support.server import runtree, sql
 from tests.support.waiting import all_events, events_until, of_kind
 
+pytestmark = pytest.mark.slow
+
 
 def large(word):
     return f"{word} é " * 20_000

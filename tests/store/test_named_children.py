@@ -11,6 +11,8 @@ from tests.support.models import call, cast
 from tests.support.provider import Provider
 from tests.support.server import runtree
 
+pytestmark = pytest.mark.slow
+
 broken = set()
 
 

@@ -45,6 +45,8 @@ from runtree.testing import serve
 from tests.support.provider import Provider, Reply
 from tests.support.waiting import events_until, eventually, kind
 
+pytestmark = pytest.mark.slow
+
 EIGHT = list("01234567")
 
 
@@ -245,7 +247,6 @@ async def test_a_rehearsal_gets_each_recorded_read_and_then_the_last_whatever_th
     assert (result.error, result.structured, next(counter)) == (None, [0, 1, 1], 2)
 
 
-@pytest.mark.slow
 async def test_a_rehearsal_takes_an_mcp_servers_tools_from_the_record_and_does_not_start_it(stage, tmp_path):
     transports = pytest.importorskip("fastmcp.client.transports")
     from pydantic_ai.mcp import MCPToolset

@@ -16,6 +16,8 @@ from tests.support.in_process import rests, serve
 from tests.support.server import sql
 from tests.support.waiting import all_events, of_kind
 
+pytestmark = pytest.mark.slow
+
 DONE, BROKEN = [], set()
 NEVER = 2**62
 

@@ -16,6 +16,8 @@ from tests.support.sandbox import bash, do, edit, is_running, read, write
 from tests.support.server import sql
 from tests.support.waiting import events_until, eventually
 
+pytestmark = pytest.mark.slow
+
 SHOW = bash("cat log")
 
 

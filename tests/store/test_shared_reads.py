@@ -17,6 +17,8 @@ from tests.support.in_process import question_of, rests, serve
 from tests.support.server import sql
 from tests.support.waiting import all_events, eventually, kind
 
+pytestmark = pytest.mark.slow
+
 WAITERS = 30
 
 
