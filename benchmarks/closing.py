@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
@@ -22,12 +23,15 @@ async def closing(postgres):
                 provider.requests = []
                 outcomes += await greedy.grow_all(client, provider, range(TREES)[first : first + AT_A_TIME])
     fitting = [each for each in outcomes if each.closing_fits]
-    expect([each.seed for each in fitting if not each.has_answer], [])
+    print("Fit, and have no answer:", [each.seed for each in fitting if not each.has_answer], file=sys.stderr)
     expect([each.seed for each in outcomes if each.share_spent > 1], [])
     expect([each.seed for each in outcomes if not each.equals_ledger], [])
-    for roots, some in (("Roots whose closing turn fits a quarter", fitting), ("All roots", outcomes)):
+    for roots, some, target in (
+        ("Roots whose closing turn fits a quarter", fitting, 1),
+        ("All roots", outcomes, 0),
+    ):
         answered = sum(each.has_answer for each in some)
-        yield Row(f"{roots}, with an answer", "roots", answered, len(some), "all")
+        yield Row(f"{roots}, with an answer", "roots", answered, len(some), "all", at_least=target)
     shares = [100 * each.share_spent for each in outcomes]
     yield Row("The budget spent, by the median tree", "%", statistics.median(shares), 100, "budget")
     yield Row("The budget spent, at most", "%", max(shares), 100, "budget", at_most=1)

@@ -40,14 +40,14 @@ def host(new_host, providers):
         yield started
 
 
-async def fan_out(client, provider, stream=True, count=COUNT, **options):
+async def fan_out(client, provider, stream=True, count=COUNT, at_once=0, **options):
     def spec(n):
         messages = [{"role": "user", "content": f"Case {n}."}]
         body = {"model": SONNET, "max_tokens": 50, "system": HANDBOOK, "messages": messages, "stream": stream}
         return Spec("sender", "", params={"url": f"{provider.url}/messages", "body": body})
 
     root = await client.start("external", **options)
-    await root.spawn([spec(n) for n in range(count)], mode="poll")
+    await root.spawn([spec(n) for n in range(count)], mode="poll", max_concurrency=at_once)
     return root
 
 
@@ -76,6 +76,14 @@ async def test_code_writes_a_shared_prefix_once_and_is_charged_as_the_ledger_has
         used = await finished(await fan_out(client, provider, stream, budget=budget))
     assert writers(provider) == 1 and readers(provider) >= COUNT - 3  # Two may come too early to be known.
     assert used.cost_micros == sum(map(caches.cost, provider.requests)) < used.plain_cost_micros
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "marked"), [(3, 0), (4, 1)])
+async def test_siblings_in_turn_write_a_prefix_only_if_one_is_left_to_read_it(host, provider, count, marked):
+    async with host.client() as client:
+        used = await finished(await fan_out(client, provider, count=count, at_once=1))
+    assert writers(provider) == readers(provider) == marked and used.cost_micros <= used.plain_cost_micros
 
 
 @pytest.mark.slow
@@ -130,6 +138,16 @@ async def test_markdown_agents_follow_once_the_first_begins_to_answer_and_long_b
         used = await finished(await clerks(client))
     assert (writers(provider), readers(provider)) == (1, COUNT - 1)
     assert used.cost_micros == sum(map(caches.cost, provider.requests)) < 0.35 * used.plain_cost_micros
+
+
+async def test_siblings_share_a_long_prompt_though_each_is_told_another_budget(serve, provider, tmp_path):
+    (tmp_path / "voter.md").write_text("---\n---\nVote.")
+    async with serve() as client:
+        root = await client.start("external", budget=Budget(max_tokens=10**6))
+        await root.spawn([Spec("voter", HANDBOOK)] * 3, mode="poll", max_concurrency=1)
+        await finished(root)
+    assert len({request.body["messages"][0]["content"][-1]["text"] for request in provider.requests}) == 3
+    assert (writers(provider), readers(provider)) == (1, 2)
 
 
 @pytest.mark.parametrize("api", ["openai", "openai-chat"])

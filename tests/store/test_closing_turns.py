@@ -19,7 +19,9 @@ AGENTS = {
     "abrupt": "spawnable: glutton\nclosing_turn: false",
     "glutton": "stateful: true\nmax_iterations: 500",
     "helper": "stateful: true",
+    "learned": "spawnable: waiter",
 }
+RULES = " Mind the rules." * 600  # 9,600 bytes, and 2,400 of the provider's tokens.
 LIMIT = 16_000
 TOKENS = Budget(max_tokens=LIMIT)
 NOTE = re.compile(r"\[Budget left: ([\d,]+) tokens")
@@ -41,7 +43,7 @@ async def thrifty(ctx, prompt):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("agents")
     for name, front_matter in AGENTS.items():
-        (folder / f"{name}.md").write_text(f"---\n{front_matter}\n---\n{name}")
+        (folder / f"{name}.md").write_text(f"---\n{front_matter}\n---\n{name}{RULES * (name == 'learned')}")
     return folder
 
 
@@ -179,6 +181,31 @@ async def test_a_closing_reply_that_is_cut_says_so(client, provider):
     result = await client.run("lead", "go", budget=TOKENS)
     assert (result.stop_reason, result.error.reason) == ("token_budget", "REPLY_CUT")
     assert result.final_text.startswith("word ") and spent(provider.requests) <= LIMIT
+
+
+async def test_a_closing_reply_that_was_cut_for_uncounted_instructions_is_given_again(client, provider):
+    provider.script = lambda request: "word " * 300
+    result = await client.run("learned", "go", budget=Budget(max_tokens=10_200))
+    assert ending(result) == (Status.FAILED, "token_budget", "word " * 300)
+    cut, whole = provider.requests
+    assert cut.cap < 375 <= whole.cap and figures(result.total_usage) == provider.ledger
+
+
+async def test_the_providers_counts_outlast_a_rest_and_reach_the_next_turn(serve, provider, sqlite):
+    provider.script = in_turn(spawn("a", agent="waiter"), "Done.", "Again.")
+    options = {"budget": Budget(max_tokens=50_000), "conversation": "c"}
+    async with serve(db=sqlite, rest_after_seconds=0.05) as client:
+        run = await client.start("learned", "go", **options)
+        await rests(sqlite, run)
+        await client.handle(f"{run.run_id}.1").send("Go on.")
+        events = await all_events(run)
+        events += await all_events(await client.start("learned", "more", **options))
+    first, *later = [
+        each.model_requested.reserved.input_tokens for each in of_kind(events, "model_requested")
+    ]
+    assert first > len(RULES) and len(later) == 2
+    for bound, request in zip(later, provider.requests[1:], strict=True):
+        assert request.input_tokens <= bound < request.input_tokens + 1000
 
 
 async def test_a_model_that_calls_tools_in_its_closing_turn_starts_nothing(client, provider):

@@ -109,9 +109,8 @@ async def grow_all(client, provider, seeds, at_once=4):
 
 
 def _closing_fits(agent, events, seed, budget):
-    """It counts only the words. Instructions that the provider has never counted take a token a byte."""
-    is_counted = any(event.model_responded.tool_calls for event in events)
-    said = [LONG_INSTRUCTIONS * (agent == "learned") * (1 if is_counted else 4)]
+    """In the provider's tokens. It counts only the words, so it errs towards fitting."""
+    said = [LONG_INSTRUCTIONS * (agent == "learned")]
     said += [event.tool_finished.content + event.prompted.text for event in events]
     for event in of_kind(events, "model_responded"):
         reply = event.model_responded

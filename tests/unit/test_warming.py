@@ -29,16 +29,20 @@ class Siblings:
         self.sent, self.tasks, self.books, self._replies = {}, {}, {}, {}
         self._client = metered(self._answer)
 
-    async def ask(self, *runs, system=LONG, first=(), stream=True, caches=True, key="a"):
+    async def ask(
+        self, *runs, system=LONG, first=(), stream=True, caches=True, key="a", follower=False, own=None
+    ):
         for run in runs:
             content = [{"type": "text", "text": text} for text in (*first, run)]
             body = {"model": "m", "system": system, "messages": [{"role": "user", "content": content}]}
-            self.books[run] = books = SlowBooks(caches=caches)
+            self.books[run] = books = SlowBooks(caches=caches, has_follower=follower)
             books.run_id, self._replies[run] = run.partition(" ")[0], asyncio.Queue()
             headers = {"x-api-key": key, "run": run}
             with charging(books):
                 post = self._client.post(
-                    "http://127.0.0.1:1/v1/messages", json=body | {"stream": stream}, headers=headers
+                    "http://127.0.0.1:1/v1/messages",
+                    json=body | {"stream": stream, **(own or {})},
+                    headers=headers,
                 )
                 self.tasks[run] = asyncio.create_task(post)
         await settled()
@@ -117,11 +121,22 @@ async def test_other_trees_and_so_other_tenants_have_no_effect_on_a_call(sibling
     assert siblings.marks == {"t.1": 1, "t.2": 1, "u": 0, "v.1": 0, "w": 0}
 
 
-async def test_calls_in_turn_get_a_mark_only_from_the_third_run_on(siblings):
+@pytest.mark.parametrize(
+    ("options", "marks"),
+    [
+        ({}, [0, 0, 0, 0, 0, 0]),
+        ({"follower": True}, [0, 0, 0, 0, 1, 1]),
+        ({"own": {"cache_control": {"type": "ephemeral"}}}, [1, 1, 1, 1, 2, 2]),
+    ],
+    ids=["it may be the last", "another is to come", "it writes all anyway"],
+)
+async def test_calls_in_turn_get_a_mark_from_the_third_run_on_if_that_cannot_cost_more(
+    siblings, options, marks
+):
     for run in ("t.1", "t.1 again", "t.1 once more", "t.2", "t.3", "t.4"):
-        await siblings.ask(run)
+        await siblings.ask(run, **options)
         await siblings.tell(run, 200, WORDS, None)
-    assert list(siblings.marks.values()) == [0, 0, 0, 0, 1, 1]
+    assert list(siblings.marks.values()) == marks
 
 
 FAILURES = {

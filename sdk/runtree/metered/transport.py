@@ -146,7 +146,7 @@ class _Call:
 
     async def _ask(self, wire: Wire) -> httpx2.Response:
         """A refusal is free, so if the meter's own mark may be its cause, the request goes again without."""
-        to_mark = self._warming.depart(self._grant.caches, self._asked.streams)
+        to_mark = self._warming.depart(self._grant, self._asked.streams)
         while True:
             self._has_left, request = None, self._traced(self._asked.under(self._grant, to_mark))
             response = await wire.handle_async_request(request)

@@ -11,9 +11,10 @@ from weakref import WeakKeyDictionary
 
 from runtree.metered.prefixes import CACHING, Path, Prefix
 from runtree.runs import tree_of
+from runtree.v1.action_pb2 import Grant
 
 WAIT_SECONDS, WARM_SECONDS = CACHING["wait_seconds"], CACHING["warm_seconds"]
-# A mark makes a call dearer. With nobody waiting to read it, it is added only after so many other runs.
+# With nobody waiting to read it, a prefix counts as shared only once so many other runs have sent it.
 EARLIER_RUNS = CACHING["earlier_runs"]
 
 
@@ -76,12 +77,12 @@ class Warming:
             if lead.has_failed:
                 return
 
-    def depart(self, caches: bool, streams: bool) -> Path:
+    def depart(self, grant: Grant, streams: bool) -> Path:
         """For a request that is about to be sent. Gives the block to mark, if there is one."""
-        if not (caches and self._entries):
+        if not (grant.caches and self._entries):
             self.end()
             return ()
-        chosen, self._sent_at = self._choose(), self._now()
+        chosen, self._sent_at = self._choose(grant.has_follower), self._now()
         self._cached = [prefix for prefix in self._entries if prefix == chosen or not prefix.to_mark]
         for prefix, entry in self._entries.items():
             entry.was_marked |= prefix == chosen and bool(prefix.to_mark)
@@ -107,13 +108,16 @@ class Warming:
         for prefix in list(self._leads):
             self._give_up(prefix, has_failed)
 
-    def _choose(self) -> Prefix | None:
+    def _choose(self, has_follower: bool) -> Prefix | None:
         """The prefix whose writing saves the most, or else the longest that a mark has written."""
         warm = self._warm()
+        # A mark makes a call dearer, unless the call writes that much anyway.
+        written = max((prefix.size for prefix in self._entries if not prefix.to_mark), default=0)
 
         def saving(prefix: Prefix) -> int:
             entry = self._entries[prefix]
-            readers = entry.waiting or len(entry.runs - {self._run_id}) >= EARLIER_RUNS
+            is_shared = len(entry.runs - {self._run_id}) >= EARLIER_RUNS
+            readers = entry.waiting or (is_shared and (has_follower or prefix.size <= written))
             return readers * (prefix.size - (warm[-1].size if warm else 0))
 
         led = [prefix for prefix, lead in self._leads.items() if self._entries[prefix].lead is lead]

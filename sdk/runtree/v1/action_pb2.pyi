@@ -384,6 +384,7 @@ class Grant(_message.Message):
     MAX_OUTPUT_PRICE_FIELD_NUMBER: _builtins.int
     LOWERED_BY_FIELD_NUMBER: _builtins.int
     CACHES_FIELD_NUMBER: _builtins.int
+    HAS_FOLLOWER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The Reserve's id."""
     granted: _builtins.bool
@@ -398,6 +399,8 @@ class Grant(_message.Message):
     """The stop reason of the limit that lowered the cap, if one did."""
     caches: _builtins.bool
     """The provider is known to cache, so calls that share a long prefix may wait for this one, and get a mark."""
+    has_follower: _builtins.bool
+    """A sibling of the same agent has yet to call a model, so it would read what this call writes to that cache."""
     @_builtins.property
     def error(self) -> _run_pb2.Error:
         """Why it will never be granted."""
@@ -413,10 +416,11 @@ class Grant(_message.Message):
         max_output_price: _builtins.float = ...,
         lowered_by: _builtins.str = ...,
         caches: _builtins.bool = ...,
+        has_follower: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caches", b"caches", "error", b"error", "granted", b"granted", "id", b"id", "lowered_by", b"lowered_by", "max_input_price", b"max_input_price", "max_output_price", b"max_output_price", "max_output_tokens", b"max_output_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caches", b"caches", "error", b"error", "granted", b"granted", "has_follower", b"has_follower", "id", b"id", "lowered_by", b"lowered_by", "max_input_price", b"max_input_price", "max_output_price", b"max_output_price", "max_output_tokens", b"max_output_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -136,13 +136,16 @@ async def run(
 async def attend(handle: RunHandle) -> dict[str, Run]:
     """Shows a tree at work until its root ends, and gives its runs."""
     console, runs = Console(stderr=True), dict[str, Run]()
-    waits = Waits(handle.run_id, (await handle.get()).sequence if handle.deduplicated else 0)
 
-    def tell_waits(event: RunEvent) -> None:
-        waits.note(event)
+    def tell_news() -> None:
         for notice in waits.news():
             console.print(Text(notice), soft_wrap=True)
 
+    def tell_waits(event: RunEvent) -> None:
+        waits.note(event)
+        tell_news()
+
+    waits = Waits(handle.run_id, (await handle.get()).sequence if handle.deduplicated else 0, tell_news)
     with render.live_tree(console, runs):
         refusals = await follow(handle, runs, tell_waits)
     refusals.warn()

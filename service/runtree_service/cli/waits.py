@@ -1,17 +1,24 @@
 """What a tree waits for, as its events tell it."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Callable, Iterable
 
 from runtree.runs import ENDS
 from runtree.v1.event_pb2 import HOLD_UP_BATCH, RunEvent
 from runtree.v1.talk_pb2 import Question
 from runtree_service.cli import questions, render
 
+# Every run under a limit is queued, also if a place is free. Only one that stays queued really waits.
+PLACE_SECONDS = 2
+
 
 class Waits:
-    """Until the events reach `present`, they are history, and what they open may be closed already."""
+    """Until the events reach `present`, they are history, and what they open may be closed already.
 
-    def __init__(self, run_id: str, present: int) -> None:
+    `on_news` is called when there is news that no event has brought.
+    """
+
+    def __init__(self, run_id: str, present: int, on_news: Callable[[], None]) -> None:
         self.questions: dict[str, Question] = {}
         self.topics: dict[int, str] = {}  # Of the run's own receives, by call.
         self.is_current = False
@@ -19,6 +26,8 @@ class Waits:
         self._run_id = run_id
         self._present = present
         self._told: set[str] = set()
+        self._on_news = on_news
+        self._just_queued: set[str] = set()
 
     def note(self, event: RunEvent) -> None:
         self.is_current = event.sequence >= self._present
@@ -32,12 +41,16 @@ class Waits:
                 f"run {event.run_id} is parked, as {event.parked.error.message}. "
                 "It waits for code that matches, or for an admin: see `runtree questions`"
             )
+        elif event.queued.limit:
+            self._just_queued.add(event.run_id)
+            asyncio.get_running_loop().call_later(PLACE_SECONDS, self._tell_if_queued, event)
         elif kind == "queued":
             self._states[event.run_id] = _queued(event)
         elif event.held_up.cause == HOLD_UP_BATCH:
             self._states[event.run_id] = "waiting for a provider's batch, which can take up to 24 hours"
         elif kind in ENDS or kind in ("admitted", "dequeued", "unparked", "returned", "stopping", "held_up"):
             self._states.pop(event.run_id, None)
+            self._just_queued.discard(event.run_id)
         if event.run_id != self._run_id:
             return
         if kind == "stopping":
@@ -66,6 +79,11 @@ class Waits:
             for topic in topics
             if self._is_new(f"topic {topic}")
         ]
+
+    def _tell_if_queued(self, event: RunEvent) -> None:
+        if event.run_id in self._just_queued:
+            self._states[event.run_id] = _queued(event)
+            self._on_news()
 
     def _is_new(self, wait: str) -> bool:
         if wait in self._told or not self.is_current:

@@ -20,6 +20,7 @@ from runtree_service.domain.tree.tree import Tree
 
 TOLD = "runtree_budget_note"  # A key of a reply's metadata.
 OPENING = "\n\n[Budget left: "
+LONG_CHARS = 1024  # A shorter prompt is not worth a block of its own.
 
 
 def for_now(tree: Tree, run: Run) -> str:
@@ -44,6 +45,20 @@ def added(messages: Sequence[m.ModelMessage], newest: str) -> list[m.ModelMessag
         _with_note(message, note) if note and isinstance(message, m.ModelRequest) else message
         for message, note in zip(messages, notes, strict=False)
     ]
+
+
+def set_apart(messages: Sequence[m.ModelMessage], marks: bool) -> list[m.ModelMessage]:
+    """Caches match whole blocks, so siblings share a long prompt only if their notes are no part of it."""
+
+    def split(part: Any, is_newest: bool) -> Any:
+        if not (isinstance(part, m.UserPromptPart) and isinstance(part.content, str)):
+            return part
+        prompt, opening, rest = part.content.rpartition(OPENING)
+        is_worth = len(prompt) >= LONG_CHARS and prompt.strip()
+        mark = [m.CachePoint()] if marks and is_newest else []
+        return replace(part, content=[prompt, *mark, opening + rest]) if is_worth else part
+
+    return [replace(each, parts=[split(p, each is messages[-1]) for p in each.parts]) for each in messages]
 
 
 def _with_note(request: m.ModelRequest, note: str) -> m.ModelRequest:

@@ -10,10 +10,19 @@ from pydantic_ai.messages import ModelResponse
 from runtree.agents.policies import backoff
 from runtree.errors import RuntreeError, Unavailable
 from runtree.metered.accounts import charging
+from runtree.metered.bounds import OVERHEAD
 from runtree.v1.event_pb2 import Summarized
 from runtree.v1.run_pb2 import Error
 from runtree_service.agents import secrets
-from runtree_service.agents.model import attachments, budget_notes, discretion, history, images, inputs
+from runtree_service.agents.model import (
+    attachments,
+    budget_notes,
+    counts,
+    discretion,
+    history,
+    images,
+    inputs,
+)
 from runtree_service.agents.model.account import UNSENT, AgentAccount
 from runtree_service.agents.model.choices import Choice
 from runtree_service.agents.model.failures import AttemptFailed
@@ -21,6 +30,8 @@ from runtree_service.agents.model.file_loading import FileLoader, Load
 from runtree_service.agents.model.provider import Request
 from runtree_service.agents.model.refusals import Refused, WindowFull
 from runtree_service.agents.model.think_tags import Write
+from runtree_service.domain.budgets import caps
+from runtree_service.domain.budgets.reservations import MIN_OUTPUT_TOKENS
 from runtree_service.domain.calls import retries
 from runtree_service.domain.calls import text as streamed
 from runtree_service.domain.calls.calls import MODEL_CALL
@@ -31,6 +42,7 @@ from runtree_service.domain.rules.rules import ModelFacts
 from runtree_service.engine.running.execution import Execution
 
 OWN_CAP = "max_output_tokens"
+TOO_LOW = Error(reason="REPLY_CUT", message="the budget cut the reply short, and has room for a longer one")
 
 
 class Answer(NamedTuple):
@@ -62,7 +74,15 @@ class ModelCaller:
 
     async def reply(self, request: Request, turn: int, max_tokens: float = math.inf) -> None:
         """Streams the model's next reply and records it, or raises."""
-        response, account, cut_by, _ = await self._call(request, max_tokens, self._write)
+        self._counts |= counts.recalled(request.messages)
+        known = dict(self._counts)
+        answer = await self._call(request, max_tokens, self._write)
+        if request.closing and self._has_room_for_more(answer):
+            answer.account.close(TOO_LOW)
+            answer = await self._call(request, max_tokens, self._write)
+        response, account, cut_by, _ = answer
+        if account.grant and account.grant.max_output_tokens:  # Only under a limit do they matter.
+            counts.remember(response, self._counts, known)
         budget_notes.remember(response, request.origin.budget_note)
         event = history.to_event(response, turn)
         event.cut_by = cut_by or ("error" if response.finish_reason == "content_filter" else "")
@@ -72,6 +92,16 @@ class ModelCaller:
             account.close(error.to_proto())
             raise
         account.close(event)
+
+    def _has_room_for_more(self, answer: Answer) -> bool:
+        """A cap that left room for a token a byte was too low. Now the provider has told the true count."""
+        used, execution = answer.account.bill.usage, self._execution
+        if answer.cut_by in ("", OWN_CAP) or not used.input_tokens:
+            return False
+        # This attempt is yet to be charged, so there has to be room for both.
+        read = 2 * used.input_tokens + used.reasoning_tokens + OVERHEAD["request"]
+        facts = replace(answer.facts, max_output_tokens=2 * used.output_tokens + MIN_OUTPUT_TOKENS)
+        return not caps.worst_case(execution.live.tree, execution.run, read, facts, execution.rules)[1]
 
     async def aside(
         self, request: Request, max_tokens: int, to_event: Callable[[ModelResponse], Summarized]

@@ -15,6 +15,7 @@ from runtree.v1.event_pb2 import ModelInput
 from runtree_service.agents import families
 from runtree_service.agents.model import (
     attachments,
+    budget_notes,
     clients,
     failures,
     shapes,
@@ -96,6 +97,9 @@ class Provider:
             settings["tool_choice"] = "none"
         sent, stamp = thoughts.sendable(request.messages, tools, self.id, self._binds_thinking)
         sent = attachments.filled(think_tags.sendable(sent), files)
+        if self._is_anthropic or self._provider in BUILT_IN:  # Some other servers take nothing but a string.
+            marks = self._is_anthropic and self._table.prompt_caching is not False and not request.in_batch
+            sent = budget_notes.set_apart(sent, marks)
         reader = think_tags.Reader(self._tags, sent, write)
         schemas = self._batch_schemas if request.in_batch else self._schemas
         try:

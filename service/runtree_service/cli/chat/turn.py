@@ -28,7 +28,7 @@ class Turn:
         self._handle = client.handle(run_id)
         self._keyboard = keyboard
         self._runs: dict[str, Run] = {}
-        self._waits = Waits(run_id, present)
+        self._waits = Waits(run_id, present, self._take_news)
         self._refusals = outcome.Refusals()
         self._screen = Screen(self._status)
         self._changed = asyncio.Event()
@@ -60,7 +60,7 @@ class Turn:
                 summaries.fold(self._runs, event)
                 self._waits.note(event)
                 self._refusals.note(event)
-                self._notices += self._waits.news_of(filter(None, self._waits.topics.values()))
+                self._take_news()
                 if (answer := event.question_closed.answer).question_id in self._shown:
                     self._notices.append(f"question {answer.question_id} {render.verdict(answer)}")
                 elif event.run_id == root and event.HasField("output_reset"):
@@ -70,7 +70,10 @@ class Turn:
                     self._received = max(self._received, event.received.message_sequence)
                 if self._runs[root].HasField("end_time"):
                     return
-                self._changed.set()
+
+    def _take_news(self) -> None:
+        self._notices += self._waits.news_of(filter(None, self._waits.topics.values()))
+        self._changed.set()
 
     async def _attend(self) -> None:
         while True:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from itertools import chain
 from typing import NamedTuple
 
 from runtree.errors import RuntreeError, refusal
@@ -18,6 +19,7 @@ from runtree.v1.event_pb2 import (
 from runtree.v1.run_pb2 import Error, Usage
 from runtree_service.domain.budgets import caps, reservations, top_ups, usage
 from runtree_service.domain.calls import batched, calls, requests, text
+from runtree_service.domain.children.family import Family
 from runtree_service.domain.lifecycle import attempts, effects, lifecycle
 from runtree_service.domain.rules import checks
 from runtree_service.domain.rules.rules import ModelFacts, Rules
@@ -67,6 +69,7 @@ def reserve(tree: Tree, run: Run, action: Action, rules: Rules, own: OwnCall | N
     grant = Grant(id=request.id, granted=True, lowered_by=lowered_by)
     grant.max_output_tokens = worst.output_tokens * _is_limited(run, rules)
     grant.caches = rules.models.caches(model, "" if own else request.url, request.limit)
+    grant.has_follower = grant.caches and _has_follower(run)
     if facts.listed_prices and _limits_cost(run, rules):
         grant.max_input_price, grant.max_output_price = map(float, facts.listed_prices(read))
     return grant
@@ -113,6 +116,15 @@ def settle_own(
         tree.record(run, model_responded=outcome)
     if used is None or used.ByteSize():
         reservations.charge(tree, run, reservation._replace(model=model), used)
+
+
+def _has_follower(run: Run) -> bool:
+    family = run.parent[Family] if run.parent else Family()
+    return any(
+        sibling.terms.spec.agent == run.terms.spec.agent
+        and not (sibling.done or sibling[reservations.Reserved].own or sibling[usage.Spent].own.ByteSize())
+        for sibling in chain(*(batch.queue or () for batch in family.backlog), family.active)
+    )
 
 
 def _bill(tree: Tree, asked: str, request: Settle, rules: Rules) -> tuple[str, Usage | None]:

@@ -82,7 +82,7 @@ class ModelCall {
 
   /** Undefined means that the budget cut the reply short, and now has room for a whole one. */
   async send(wire: (body: BodyInit) => Promise<Response>): Promise<Response | undefined> {
-    const response = await this.#ask(wire, this.warming.depart(this.grant.caches, this.asked.streams));
+    const response = await this.#ask(wire, this.warming.depart(this.grant, this.asked.streams));
     if (!response.ok || !response.body) {
       this.#settle(response.ok ? {} : ofStatus(response.status));
       return response;

@@ -76,12 +76,12 @@ export class Warming {
   }
 
   /** For a request that is about to be sent. Gives the block to mark, if there is one. */
-  depart(caches: boolean, streams: boolean): Path {
+  depart({ caches, hasFollower }: { caches: boolean; hasFollower: boolean }, streams: boolean): Path {
     if (!caches) {
       this.end();
       return [];
     }
-    const chosen = this.#choose();
+    const chosen = this.#choose(hasFollower);
     this.#sentAt = performance.now();
     this.#cached = this.#prefixes.filter((prefix) => prefix === chosen || !prefix.toMark.length);
     if (chosen?.toMark.length) chosen.entry.wasMarked = true;
@@ -106,14 +106,16 @@ export class Warming {
   }
 
   /** The prefix whose writing saves the most, or else the longest that a mark has written. */
-  #choose(): Known | undefined {
+  #choose(hasFollower: boolean): Known | undefined {
     const warm = this.#prefixes.filter(({ entry }) => entry.isWarm);
     let [best, most] = [warm.findLast(({ entry }) => entry.wasMarked), 0];
+    // A mark makes a call dearer, unless the call writes that much anyway.
+    const written = this.#prefixes.findLast(({ toMark }) => !toMark.length)?.size ?? 0;
     for (const [prefix, lead] of this.#leads) {
       const { entry, size } = prefix;
-      // A mark makes a call dearer. With nobody waiting to read it, it is added only after so many other runs.
-      const isCommon = entry.runs.size >= CACHING.earlier_runs && !entry.runs.has(this.runId);
-      const saving = (entry.waiting || Number(isCommon)) * (size - (warm.at(-1)?.size ?? 0));
+      const isShared = entry.runs.size >= CACHING.earlier_runs && !entry.runs.has(this.runId);
+      const readers = entry.waiting || Number(isShared && (hasFollower || size <= written));
+      const saving = readers * (size - (warm.at(-1)?.size ?? 0));
       if (entry.lead === lead && saving > most) [best, most] = [prefix, saving];
     }
     return best;
