@@ -64,8 +64,16 @@ async def conclude(handle: RunHandle, as_json: bool) -> None:
     if result.status in EXIT_CODES:
         print(trouble(proto), file=sys.stderr)
         if result.status != Status.CANCELLED and "." not in result.run_id:
-            print(f"After a fix, `runtree retry {result.run_id}` redoes only what failed.", file=sys.stderr)
+            print(_how_to_retry(result), file=sys.stderr)
         raise typer.Exit(EXIT_CODES[result.status])
+
+
+def _how_to_retry(result: Result) -> str:
+    flags = {"token_budget": "--max-tokens", "cost_budget": "--max-cost-micros"}
+    retry = f"`runtree retry {result.run_id}`"
+    if flag := flags.get(result.stop_reason):
+        return f"{retry} goes on from there, with a fresh budget that {flag} can raise."
+    return f"After a fix, {retry} redoes only what failed."
 
 
 def warn_of_loose_ends(result: RunResult) -> None:

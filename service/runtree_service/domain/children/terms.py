@@ -249,8 +249,8 @@ def _set_model(terms: ev.Spawned, agent: Profile, parent: Run | None, rules: Rul
 def _set_batch(terms: ev.Spawned, rules: Rules) -> None:
     spec, spec.batch = terms.spec, True
     if batched.is_wanted(terms) and not rules.models.facts(spec.model).has_batch_api:
-        fix = "use a model of OpenAI's or Anthropic's, or give its provider `batch_api = true` if it has one"
-        raise refusal("INVALID_FIELD", f"{spec.model} has no batch API: {fix}", "spec.batch")
+        fix = "call OpenAI or Anthropic at their own address, or give its provider `batch_api = true`"
+        raise refusal("INVALID_FIELD", f"{spec.model} has no batch API that is known: {fix}", "spec.batch")
 
 
 def _set_policy(policy: SpawnPolicy, inherited: SpawnPolicy, own: SpawnPolicy, max_children: int) -> None:
