@@ -58,7 +58,8 @@ def set_apart(messages: Sequence[m.ModelMessage], marks: bool) -> list[m.ModelMe
         mark = [m.CachePoint()] if marks and is_newest else []
         return replace(part, content=[prompt, *mark, opening + rest]) if is_worth else part
 
-    return [replace(each, parts=[split(p, each is messages[-1]) for p in each.parts]) for each in messages]
+    sent: Sequence[Any] = messages
+    return [replace(each, parts=[split(p, each is sent[-1]) for p in each.parts]) for each in sent]
 
 
 def _with_note(request: m.ModelRequest, note: str) -> m.ModelRequest:
