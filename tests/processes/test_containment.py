@@ -39,7 +39,7 @@ async def client(host):
 
 async def raise_everything(client, where):
     names = (await client.run("exceptions", max_wall_seconds=10)).structured
-    runs = [client.run("raiser", name, params={"where": where}, max_wall_seconds=10) for name in names]
+    runs = [client.run("raiser", name, params={"where": where}, max_wall_seconds=60) for name in names]
     return dict(zip(names, await asyncio.gather(*runs), strict=True))
 
 

@@ -186,7 +186,7 @@ async def test_three_replicas_and_a_worker_keep_one_limit_also_as_they_die(serve
         async with host[0].client() as client:
             await client.start(host[1], "held", params=under("three", effects, width=3, gate=how.name))
         await eventually(lambda: len(started(effects)) == 3)
-        waiting = asyncio.create_task(run(*hosts[1], under("three", effects, width=6, seconds=0.05)))
+        waiting = asyncio.create_task(run(*hosts[1], under("three", effects, width=6, seconds=1)))
         await run(*hosts[1], effects.params | {"count": 0})
         assert len(started(effects)) == 3
         victim.process.send_signal(how)

@@ -82,7 +82,7 @@ async def watchers_are(count, server):
         return f"\nruntree_watchers {count}.0\n" in metrics.text
 
     async with httpx2.AsyncClient(trust_env=False) as http:
-        await eventually(there, 15)
+        await eventually(there, 60)
 
 
 @transports

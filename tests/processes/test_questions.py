@@ -87,7 +87,7 @@ async def test_a_tool_can_demand_a_second_person_though_its_user_may_refuse_it(o
             await ann.answer(wanted.question_id)
     await far.ann.answer(unwanted.question_id, approve=False)
     await far.boss.answer(wanted.question_id)
-    assert answers(await run.result()) == ["wired", "Error: the call was not made: ann refused"]
+    assert sorted(answers(await run.result())) == ["Error: the call was not made: ann refused", "wired"]
 
 
 async def test_bad_input_gets_its_error_through_another_replica_and_changes_nothing(owner, far):

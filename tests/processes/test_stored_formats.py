@@ -48,6 +48,9 @@ async def test_a_stored_format_opens_whole_and_its_runs_finish(serve, new_db, tm
                 await client.handle(root).cancel()
             events = [event for root in roots for event in await all_events(client.handle(root))]
             assert len(roots) == (4 if version == "1" else 10)
+            for used in (used for each in stored for used in (each.usage_reported, each.usage_saved)):
+                if used.cost_micros:  # Their prices were not stored, so they show no saving.
+                    used.plain_cost_micros = used.cost_micros
             shown = [with_views_only(event) for event in events]
             assert [event for event in stored if with_views_only(event) not in shown] == []
 

@@ -89,6 +89,7 @@ except KeyboardInterrupt:
 """
     with subprocess.Popen([sys.executable, "-c", script], stdout=-1, stderr=-1, text=True) as process:
         run = client.handle(process.stdout.readline().strip())
+        assert not run.get().run.stop_reason
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=30) == ("sleeper\n", "")
     assert run.cancel().status == Status.CANCELLED

@@ -202,6 +202,8 @@ async def test_one_user_leaves_the_last_of_a_tenants_schedules_and_streams_to_ot
     ):
         ann, bob = client.as_user("t", "ann"), client.as_user("t", "bob")
         names = map(str, count())
+        for user in (ann, bob):  # A watch is silent until a run matches.
+            await user.start(waiter)
 
         async def schedule(user):
             await user.create_schedule(next(names), "0 0 1 1 *", waiter)

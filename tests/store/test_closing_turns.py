@@ -144,6 +144,15 @@ async def test_results_that_the_kept_part_cannot_pay_for_are_cut_and_each_child_
     assert not recalled.incomplete and results in [message.content for message in recalled.messages]
 
 
+async def test_of_a_conversation_of_many_short_texts_the_closing_turn_reads_the_end(client, provider):
+    many = Reply("", spawn("a").calls * 30)
+    provider.script = cast(lead=in_turn(many, "All done."), helper=lambda request: "Done. " * 30)
+    await client.run("lead", "first", conversation="long", budget=Budget(max_tokens=100_000))
+    provider.script = script()
+    assert ending(await client.run("lead", "go", conversation="long", budget=TOKENS)) == ANSWERED
+    assert provider.requests[-1].prompt == "go" and len(provider.requests[-1].said("tool")) == 1
+
+
 async def test_the_closing_turn_waits_for_children_in_poll_mode(client, provider):
     in_poll_mode = Reply("Wait. " * 380, spawn("a", agent="glutton", mode="poll").calls)
     provider.script = script(lead=lambda request: in_poll_mode if request.tools else "So far.")

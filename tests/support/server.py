@@ -135,7 +135,7 @@ class Server(Process):
     """Keyword arguments are settings. A restart keeps the port."""
 
     def __init__(self, db, agents=AGENTS, *, config="", env=None, program=(RUNTREE, "serve"), **settings):
-        settings = {"db": db, "agents": agents, "listen": "127.0.0.1:0", "lease_seconds": 2} | settings
+        settings = {"db": db, "agents": agents, "listen": "127.0.0.1:0", "lease_seconds": 4} | settings
         settings.setdefault("drain_seconds", 0.2)  # Many tests stop a server whose steps wait at a gate.
         variables = {
             f"RUNTREE_{name.upper()}": str(value) for name, value in settings.items() if value is not None

@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from runtree.agents.results import Out, Result
@@ -26,6 +27,9 @@ def _wait(call: Coroutine[Any, Any, T]) -> T:
             threading.Thread(target=loop.run_forever, name="runtree", daemon=True).start()
     future = asyncio.run_coroutine_threadsafe(call, _loops[os.getpid()])
     try:
+        while not future.done():  # A wait with no end would miss a Ctrl-C that another thread caught.
+            with suppress(TimeoutError):
+                future.exception(timeout=0.5)
         return future.result()
     finally:
         future.cancel()  # Ctrl-C ends the wait, and not the run.

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from runtree.v1 import run_pb2 as runtree_dot_v1_dot_run__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17runtree/v1/budget.proto\x12\nruntree.v1\x1a\x14runtree/v1/run.proto\"p\n\x08KeptBack\x12\r\n\x05share\x18\x01 \x01(\x01\x12\x0e\n\x06number\x18\x02 \x01(\r\x12 \n\x04most\x18\x03 \x01(\x0b\x32\x12.runtree.v1.Budget\x12\x0e\n\x06tokens\x18\x04 \x01(\x03\x12\x13\n\x0b\x63ost_micros\x18\x05 \x01(\x03\"+\n\x08\x45xcerpts\x12\r\n\x05\x63hars\x18\x01 \x01(\x03\x12\x10\n\x08only_new\x18\x02 \x01(\x08\x42\x18P\x01Z\x14runtree/v1;runtreev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17runtree/v1/budget.proto\x12\nruntree.v1\x1a\x14runtree/v1/run.proto\"p\n\x08KeptBack\x12\r\n\x05share\x18\x01 \x01(\x01\x12\x0e\n\x06number\x18\x02 \x01(\r\x12 \n\x04most\x18\x03 \x01(\x0b\x32\x12.runtree.v1.Budget\x12\x0e\n\x06tokens\x18\x04 \x01(\x03\x12\x13\n\x0b\x63ost_micros\x18\x05 \x01(\x03\">\n\x08\x45xcerpts\x12\r\n\x05\x63hars\x18\x01 \x01(\x03\x12\x10\n\x08only_new\x18\x02 \x01(\x08\x12\x11\n\tonly_ends\x18\x03 \x01(\x08\x42\x18P\x01Z\x14runtree/v1;runtreev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,5 +36,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_KEPTBACK']._serialized_start=61
   _globals['_KEPTBACK']._serialized_end=173
   _globals['_EXCERPTS']._serialized_start=175
-  _globals['_EXCERPTS']._serialized_end=218
+  _globals['_EXCERPTS']._serialized_end=237
 # @@protoc_insertion_point(module_scope)

@@ -65,19 +65,23 @@ class Excerpts(_message.Message):
 
     CHARS_FIELD_NUMBER: _builtins.int
     ONLY_NEW_FIELD_NUMBER: _builtins.int
+    ONLY_ENDS_FIELD_NUMBER: _builtins.int
     chars: _builtins.int
     """The length that each text was cut to."""
     only_new: _builtins.bool
     """Only the model's last reply and what follows it were cut."""
+    only_ends: _builtins.bool
+    """Only the prompt, the model's last reply and what follows it were sent."""
     def __init__(
         self,
         *,
         chars: _builtins.int = ...,
         only_new: _builtins.bool = ...,
+        only_ends: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chars", b"chars", "only_new", b"only_new"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chars", b"chars", "only_ends", b"only_ends", "only_new", b"only_new"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

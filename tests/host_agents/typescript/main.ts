@@ -12,7 +12,7 @@ import "./files.js";
 import "./guarded.js";
 import { agents } from "./helpers.js";
 import "./interpreter.js";
-import "./keeping.js";
+import "./keeping_back.js";
 import "./keeping.js";
 import "./labelling.js";
 import "./lingering.js";

@@ -1,6 +1,7 @@
 """A model agent's side of the meter."""
 
 import asyncio
+import math
 from contextlib import AsyncExitStack, suppress
 
 from runtree.errors import RuntreeError, from_proto, refusal
@@ -11,7 +12,7 @@ from runtree.v1.run_pb2 import Error, Usage
 from runtree_service.agents.model.batch_waits import behind_batches
 from runtree_service.agents.model.file_loading import Load
 from runtree_service.agents.model.provider import Provider
-from runtree_service.domain.budgets.reservations import Reserved
+from runtree_service.domain.budgets.reservations import MIN_OUTPUT_TOKENS, Reserved
 from runtree_service.domain.calls.calls import MODEL_CALL
 from runtree_service.domain.commands import metering
 from runtree_service.domain.lifecycle import attempts
@@ -21,6 +22,7 @@ from runtree_service.domain.tree.tree import Tree
 from runtree_service.engine.running.execution import Execution
 
 OUTAGE_SECONDS = 0.5
+LOW_CAP = 1000  # An answer may well need more.
 SENT_AGAIN = Error(reason="MODEL_ERROR", message="the provider redirected the request, or refused its form")
 UNSENT = Error(reason="INTERRUPTED", message="the call was given up before it was sent")
 
@@ -48,6 +50,7 @@ class AgentAccount(Account):
         self._reserved_ahead: Reserve | None = None
         self._run_out: attempts.RunOut | None = None
         self.load = load
+        self.probes_above = math.inf  # A bound so loose that the provider's count is worth a call of its own.
         self._permits = AsyncExitStack()
 
     async def __aenter__(self) -> None:
@@ -113,6 +116,9 @@ class AgentAccount(Account):
             raise
         if grant.HasField("error"):
             raise from_proto(grant.error)
+        is_low = grant.lowered_by and grant.max_output_tokens < LOW_CAP
+        if is_low and request.input_tokens > self.probes_above:
+            grant.max_output_tokens = MIN_OUTPUT_TOKENS
         if grant.granted:
             self.grant, self.bill = grant, Settle(usage=Usage())  # Free until it has been sent.
             reserved = execution.run[Reserved].own[""].usage

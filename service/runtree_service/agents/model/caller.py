@@ -76,7 +76,8 @@ class ModelCaller:
         """Streams the model's next reply and records it, or raises."""
         self._counts |= counts.recalled(request.messages)
         known = dict(self._counts)
-        answer = await self._call(request, max_tokens, self._write)
+        first = replace(request, may_probe=request.closing and not request.in_batch)
+        answer = await self._call(first, max_tokens, self._write)
         if request.closing and self._has_room_for_more(answer):
             answer.account.close(TOO_LOW)
             answer = await self._call(request, max_tokens, self._write)
@@ -177,7 +178,11 @@ class ModelCaller:
         call = OwnCall(provider.id, facts, sent, is_fallback=choice is not self._choices[0])
         size = attachments.total_bytes(request.messages)
         load = Load(provider.permits, self._files, size) if size else None
-        return AgentAccount(self._execution, provider, call, self._counts, load)
+        account = AgentAccount(self._execution, provider, call, self._counts, load)
+        if request.may_probe and not load:  # To read it twice must take less than the bound does once.
+            likely = history.size(request.messages, provider.id) // history.BYTES_PER_TOKEN
+            account.probes_above = 2 * (likely + OVERHEAD["request"])
+        return account
 
     async def _attempt(self, request: Request, choice: Choice, account: AgentAccount, write: Write) -> Answer:
         facts, name = account.call.facts, choice.provider.secret

@@ -88,10 +88,11 @@ def _ever_smaller(longest: int) -> Iterator[tuple[Excerpts, bool]]:
 
     What is new is cut first. The rest is cached and has the provider's count, until it is changed.
     """
-    for only_new in (True, False):
+    ways: list[dict[str, bool]] = [{"only_new": True}, {}, {"only_ends": True}]
+    for way in ways:
         chars = longest
         while chars != excerpts.MIN_CHARS:
             chars = max(int(chars * SHORTER_BY), excerpts.MIN_CHARS)
-            yield Excerpts(chars=chars, only_new=only_new), False
-    for only_new in (True, False):
-        yield Excerpts(chars=excerpts.MIN_CHARS, only_new=only_new), True
+            yield Excerpts(chars=chars, **way), False
+    for way in ways:
+        yield Excerpts(chars=excerpts.MIN_CHARS, **way), True

@@ -22,12 +22,12 @@ def of(messages: Sequence[m.ModelMessage], how: Excerpts, prompt: m.ModelMessage
     """The run's `prompt` stays whole. Images and files go last."""
     task = [_text_of(part) for part in prompt.parts]
     replies = [at for at, message in enumerate(messages) if isinstance(message, m.ModelResponse)]
-    start = replies[-1] if how.only_new and replies else 0
+    start = replies[-1] if (how.only_new or how.only_ends) and replies else 0
     rest: Sequence[Any] = messages[start:]
     if how.chars <= MIN_CHARS and replies:  # Without a reply, it has yet to read its files.
         rest = attachments.only_listed(images.without(rest, NO_IMAGES))
     cut = (replace(each, parts=[_part(part, how.chars, task) for part in each.parts]) for each in rest)
-    return [*messages[:start], *cut]
+    return [*([prompt] if how.only_ends and start else messages[:start]), *cut]
 
 
 def longest(messages: Sequence[m.ModelMessage]) -> int:

@@ -47,6 +47,7 @@ class Request:
     origin: ModelInput  # How the messages follow from the log.
     wanted: structured.Wanted | None = None
     least_output: int = 0  # A budget may not lower its cap below this.
+    may_probe: bool = False  # It will be made again, if the provider's count leaves room for a longer reply.
     in_batch: bool = False
 
 
