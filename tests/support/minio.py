@@ -23,7 +23,7 @@ exec "$3" server --address 127.0.0.1:9000 data
 
 
 class Relay(Process):
-    """The way into the namespace. A restart keeps the port."""
+    """The way to the namespace's socket, or to a port. A restart keeps its own port."""
 
     def __init__(self, socket):
         super().__init__([sys.executable, RELAY, 0, socket], r"relaying from \('127.0.0.1', (\d+)")

@@ -15,8 +15,8 @@ export interface Line {
   asked?: Asked;
 }
 
-/** In order. Open questions are left out. */
-export function linesOf(run: Run, tree: Tree, events: RunEvent[]) {
+/** In order. Open questions are left out, and so is an answer that `isStreamed`. */
+export function linesOf(run: Run, tree: Tree, events: RunEvent[], isStreamed: boolean) {
   const lines = new Set<Line>();
   let last: Line | undefined;
   let writing: Line | undefined;
@@ -61,7 +61,7 @@ export function linesOf(run: Run, tree: Tree, events: RunEvent[]) {
   }
   const end = run.returned ?? run.end;
   const shown = [run.text, [...lines].findLast((line) => line.kind === "agent")?.text ?? "", ""];
-  if (end && !end.truncated && !shown.some((text) => text.trim() === end.finalText.trim())) {
+  if (end && !end.truncated && !isStreamed && !shown.some((text) => text.trim() === end.finalText.trim())) {
     lines.add({ key: "end", kind: "agent", text: end.finalText, blob: end.finalTextBlob });
   }
   return [...lines];

@@ -1,7 +1,8 @@
 // Protobuf's values as JavaScript's.
 
-import type { JsonValue } from "@bufbuild/protobuf";
+import type { JsonObject, JsonValue } from "@bufbuild/protobuf";
 import type { Duration, Timestamp, Value } from "@bufbuild/protobuf/wkt";
+import type { Payload } from "v1/payload_pb";
 import { RunStatus } from "v1/run_pb";
 
 export const ms = (time?: Timestamp | Duration) => (time ? Number(time.seconds) * 1000 + time.nanos / 1e6 : 0);
@@ -18,13 +19,34 @@ export function plain({ kind }: Value): JsonValue {
   return Object.fromEntries(Object.entries(kind.value.fields).map(([name, value]) => [name, plain(value)]));
 }
 
+declare global {
+  interface JSON {
+    rawJSON(text: string): JsonValue;
+    isRawJSON(value: unknown): boolean;
+    parse(text: string, reviver: (key: string, value: unknown, context: { source: string }) => unknown): JsonValue;
+  }
+}
+
+/** A number that JavaScript would round, or write another way, stays as it was written. */
+export const exactly = (text: string): JsonValue =>
+  JSON.parse(text, (_: string, value: unknown, { source }: { source: string }) =>
+    typeof value === "number" && `${value}` !== source ? JSON.rawJSON(source) : value,
+  );
+
+/** Of a payload that is an object, and is never stored apart: a schema, or a question's arguments. */
+export const objectIn = (payload?: Payload) => (payload?.json ? (exactly(payload.json) as JsonObject) : undefined);
+
+/** The nearest number, if the value is one. */
+export const numberIn = (value: unknown) =>
+  typeof value === "number" || JSON.isRawJSON(value) ? Number(JSON.stringify(value)) : undefined;
+
 /** A step's value is in its agent's own encoding, which is JSON for ours. */
 export const decoded = (bytes: Uint8Array) => parsed(new TextDecoder().decode(bytes));
 
 /** The text itself, if it is not JSON. */
 export function parsed(text: string): JsonValue {
   try {
-    return JSON.parse(text) as JsonValue;
+    return exactly(text);
   } catch {
     return text;
   }

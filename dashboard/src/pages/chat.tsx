@@ -5,8 +5,8 @@ import type { Run as Summary } from "v1/run_pb";
 import { awaitedTopic, type Line, linesOf } from "../data/dialogue";
 import { Feed } from "../data/feed";
 import { History } from "../data/history";
-import { caller } from "../data/session";
-import { ms, plain, statusOf } from "../data/values";
+import { caller, may } from "../data/session";
+import { ms, parsed, statusOf } from "../data/values";
 import { costIfAny, fault, when } from "../ui/format";
 import { useSource, useTitle } from "../ui/hooks";
 import { outcomeOf } from "../ui/outcome";
@@ -14,7 +14,7 @@ import { Notice, Status, Waiting } from "../ui/parts";
 import { Questions } from "../ui/questions";
 import { href, param } from "../ui/route";
 import { inputsOf } from "../ui/schema";
-import { AnswerText, Files, FilesIn, PlainText, Value } from "../ui/value";
+import { AnswerText, Files, FilesIn, PlainText, useIsStreamed, Value } from "../ui/value";
 import { Reply } from "./reply";
 
 export function ChatPage({ name }: { name: string }) {
@@ -47,7 +47,7 @@ export function ChatPage({ name }: { name: string }) {
           )}
         </div>
       </div>
-      {user === caller?.user ? (
+      {user === caller?.user && may("write") ? (
         <Reply
           name={name}
           last={turns.at(-1)}
@@ -56,7 +56,11 @@ export function ChatPage({ name }: { name: string }) {
           sent={() => scroller.current?.scrollTo(0, 0)}
         />
       ) : (
-        <p class="dim">Only {user} can continue this conversation.</p>
+        <p class="dim">
+          {user === caller?.user
+            ? "Writing here needs the scope write."
+            : `Only ${user} can continue this conversation.`}
+        </p>
       )}
     </main>
   );
@@ -84,13 +88,14 @@ const Queued = ({ turn }: { turn: Summary }) => (
 function Turn({ turn, awaits }: { turn: Summary; awaits?: (topic?: string) => void }) {
   const { latest, events, link } = useSource(() => new History(turn.runId, false), []);
   const run = latest.root;
+  const answer = run?.returned ?? run?.end;
+  const isStreamed = useIsStreamed(turn.runId, run?.text ?? "", answer);
   const [lines, topic] = useMemo(
-    () => (run ? [linesOf(run, latest, events), awaitedTopic(run)] : [[], undefined]),
-    [latest.last],
+    () => (run ? [linesOf(run, latest, events, isStreamed), awaitedTopic(run)] : [[], undefined]),
+    [latest.last, isStreamed],
   );
   useLayoutEffect(() => awaits?.(topic), [awaits, topic]);
   if (!run) return link.error ? <Waiting link={link} /> : <Queued turn={turn} />;
-  const answer = run.returned ?? run.end;
   const isStreaming = !answer && !run.awaitingInput;
   return (
     <article>
@@ -119,7 +124,10 @@ function Turn({ turn, awaits }: { turn: Summary; awaits?: (topic?: string) => vo
           <Value runId={run.id} of={answer.structuredPayload} />
         ))}
       {run.end?.error && <p class="error text">{fault(run.end.error)}</p>}
-      <Questions open={latest.open.map((asked) => asked.question)} />
+      <Questions
+        open={latest.open.map((asked) => asked.question)}
+        off={may("write", "approve") ? undefined : "Answering needs the scope write or approve."}
+      />
       <About turn={turn} status={run.status} topic={topic} />
     </article>
   );
@@ -140,13 +148,13 @@ function Said({ runId, line, streaming }: { runId: string; line: Line; streaming
         <AnswerText {...{ runId, text, blob, streaming }} />
       </div>
     );
-  const { value, valuePayload, comment } = asked.answer;
+  const { valuePayload, comment } = asked.answer;
   const hasPassword = inputsOf(asked.question.schema ?? {}, undefined, "").some(({ kind }) => kind === "password");
-  const given = value && !hasPassword ? plain(value) : undefined;
+  const given = valuePayload && !hasPassword ? parsed(valuePayload.json) : undefined;
   return (
     <div class="exchange">
       <p class="text">{text}</p>
-      {typeof given === "string" ? (
+      {typeof given === "string" && !valuePayload!.blob ? (
         <p class="text given">{given}</p>
       ) : (
         given !== undefined && <Value runId={runId} of={valuePayload!} />

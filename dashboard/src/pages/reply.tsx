@@ -36,7 +36,7 @@ export function Reply({ name, last, current, topic, sent }: Props) {
       if (!text.trim() && (to || !chosen?.inputSchema)) throw new Mistake("Write something first.");
       if (to) await once(runs.sendMessage, { runId: to.runId, text, topic });
       else {
-        const spec = { agent, prompt: text, params: params.value(), conversation: name };
+        const spec = { agent, prompt: text, paramsPayload: params.value(), conversation: name };
         await once(runs.createRun, { spec: { ...(last && (await termsOf(last.runId))), ...spec } });
       }
       // What was typed meanwhile stays.

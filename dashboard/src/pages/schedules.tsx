@@ -5,12 +5,14 @@ import type { Budget, RunStatus } from "v1/run_pb";
 import { ConcurrencyPolicy, type Schedule, type Slot, SlotOutcome } from "v1/schedule_pb";
 import { paged } from "../data/link";
 import { schedules } from "../data/server";
+import { caller } from "../data/session";
 import { ms, statusOf } from "../data/values";
 import { count, dollars, duration, whenIn } from "../ui/format";
 import { usePolled, useTitle } from "../ui/hooks";
-import { Facts, Json, labelLinks, Notice, Section, Status, Waiting } from "../ui/parts";
+import { Facts, labelLinks, Notice, Section, Status, Waiting } from "../ui/parts";
 import { amend, href, route } from "../ui/route";
 import { Rows } from "../ui/rows";
+import { Files, PlainText, Value } from "../ui/value";
 
 /** A cron of six fields has seconds, and so has a slot that was triggered. */
 const timeIn = ({ cron, timeZone }: Schedule, time: number) =>
@@ -92,6 +94,8 @@ function Detail({ schedule }: { schedule: Schedule }) {
   );
   const slots = value?.pages.flatMap((page) => page.slots);
   const statuses = new Map(value?.pages.flatMap((page) => Object.entries(page.runStatuses)));
+  // Another user's files can be read only through a run that names them.
+  const runId = schedule.user === caller?.user ? "" : slots?.find((each) => statuses.has(each.runId))?.runId;
   const loadMore = () => {
     wanted.current += 1;
     link.again();
@@ -125,12 +129,17 @@ function Detail({ schedule }: { schedule: Schedule }) {
       </Section>
       {spec?.prompt && (
         <Section title="Prompt">
-          <pre class="text">{spec.prompt}</pre>
+          <PlainText runId={runId} text={spec.prompt} blob={spec.promptBlob} />
+        </Section>
+      )}
+      {spec && spec.files.length > 0 && (
+        <Section title="Files">
+          <Files runId={runId} files={spec.files} />
         </Section>
       )}
       {spec?.params && Object.keys(spec.params).length > 0 && (
         <Section title="Params">
-          <Json of={spec.params} />
+          <Value runId={runId} of={spec.paramsPayload!} />
         </Section>
       )}
       <Section title="Slots">

@@ -1,8 +1,9 @@
 // Starts a run, from a form made from its agent's input schema.
 
-import type { JsonObject } from "@bufbuild/protobuf";
+import { useMemo } from "preact/hooks";
 import type { Agent } from "v1/agent_service_pb";
 import { agents, runs } from "../data/server";
+import { objectIn } from "../data/values";
 import { once, Trigger, useAction } from "../ui/action";
 import { useForm } from "../ui/form";
 import { useDraft, usePolled, useTitle } from "../ui/hooks";
@@ -27,11 +28,12 @@ export function AgentChoice({ all, name, set }: { all: Agent[]; name: string; se
 
 /** Without a schema, params are optional JSON. */
 export function useParams(draft: string, agent?: Agent) {
-  const schema = agent?.inputSchema;
+  const schema = useMemo(() => objectIn(agent?.inputSchemaPayload), [agent?.inputSchemaPayload?.json]);
   const form = useForm(draft, "Params", schema ?? {});
-  const value = (): JsonObject | undefined => {
+  const value = () => {
     const params = form.edited || schema?.properties || schema?.required ? form.value() : undefined;
-    if (params === undefined || isObject(params)) return params;
+    if (params === undefined) return undefined;
+    if (isObject(params)) return { json: JSON.stringify(params) };
     throw new Mistake("Params must be a JSON object.");
   };
   return { ...form, value };
@@ -75,7 +77,7 @@ function Start({ agent }: { agent: Agent }) {
       const spec = {
         agent: agent.name,
         prompt: typed.prompt,
-        params: params.value(),
+        paramsPayload: params.value(),
         conversation,
         model: typed.model.trim(),
         labels: Object.fromEntries(toLabels(typed.labels)),

@@ -1,12 +1,12 @@
 // Open questions, each as a card that answers it. No card takes the place of another by itself.
 
 import type { ComponentChildren } from "preact";
-import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { type Answer, type Question, QuestionKind, Verdict } from "v1/talk_pb";
 import { inbox } from "../data/inbox";
 import { runs } from "../data/server";
 import { caller, may } from "../data/session";
-import { ms } from "../data/values";
+import { ms, objectIn } from "../data/values";
 import { randomName, Trigger, useAction } from "./action";
 import { useForm } from "./form";
 import { place, when } from "./format";
@@ -83,9 +83,13 @@ function Card({ question, off, gone, answered, dismiss, children }: CardProps) {
   const { questionId, kind, secret } = question;
   const [label, wish, yes, no] = KINDS[kind] ?? KINDS[QuestionKind.ASK]!;
   const isAsk = kind === QuestionKind.ASK;
-  const schema = question.schema ?? (isAsk ? { type: "string" } : { properties: {} });
+  const [schema, proposed] = useMemo(
+    () => [question.schemaPayload, question.argumentsPayload].map(objectIn),
+    [question.schemaPayload?.json, question.argumentsPayload?.json],
+  );
+  const shape = schema ?? (isAsk ? { type: "string" } : { properties: {} });
   const fixed = kind === QuestionKind.BUDGET ? BUDGET_FIELDS : undefined;
-  const form = useForm(`answer ${questionId}`, isAsk ? "Answer" : "Arguments", schema, question.arguments, fixed);
+  const form = useForm(`answer ${questionId}`, isAsk ? "Answer" : "Arguments", shape, proposed, fixed);
   // A secret may be pasted into the wrong box.
   const [comment, setComment] = useDraft(`comment ${questionId}`, "", Boolean(secret));
   const password = useRef<HTMLInputElement>(null);

@@ -1,6 +1,7 @@
 // Turns a JSON Schema into fields, and what was typed in them into a value. The server checks the rest.
 
 import type { JsonObject, JsonValue } from "@bufbuild/protobuf";
+import { exactly, numberIn } from "../data/values";
 import { json } from "./format";
 import { FORMATS, Mistake, toJson, toMicros, toNumber } from "./typed";
 
@@ -23,7 +24,7 @@ export interface Input {
 export type Edits = Record<string, string>;
 
 export const isObject = (value: unknown): value is JsonObject =>
-  typeof value === "object" && value !== null && !Array.isArray(value);
+  typeof value === "object" && value !== null && !Array.isArray(value) && !JSON.isRawJSON(value);
 
 const text = (value: unknown) => (typeof value === "string" ? value : "");
 const own = (object: unknown, name: string) =>
@@ -34,7 +35,6 @@ export function inputsOf(root: JsonObject, given: JsonValue | undefined, name: s
   function walk(node: JsonValue | undefined, given: JsonValue | undefined, path: string[], required: boolean): Input[] {
     const schema = resolved(node, root);
     const needed = Array.isArray(schema.required) ? schema.required.map(text) : [];
-    // A Struct's fields come in no order, but a list keeps its own.
     const others = [schema.properties, given].flatMap((each) => (isObject(each) ? Object.keys(each) : [])).sort();
     const names = [...new Set([...needed, ...others])];
     const hasFields = Boolean(schema.properties ?? schema.required) && !isFile(schema);
@@ -59,9 +59,9 @@ const isFile = (schema: JsonObject) => own(schema.properties, "@file") !== undef
 
 function kindOf(schema: JsonObject, items: JsonObject, choices: JsonValue[], given?: JsonValue): Input["kind"] {
   const { type, format } = schema;
-  const fits = (kind: string) => given === undefined || typeof given === kind;
+  const fits = (kind: string) => given === undefined || typeof (numberIn(given) ?? given) === kind;
   const areFiles = (values: unknown) => Array.isArray(values) && values.every((value) => own(value, "@file"));
-  if (choices.length) return given === undefined || choices.includes(given) ? "choice" : "json";
+  if (choices.length) return given === undefined || choices.map(json).includes(json(given)) ? "choice" : "json";
   if (isFile(schema) && areFiles(given === undefined ? [] : [given])) return "file";
   if (isFile(items) && areFiles(given ?? [])) return "files";
   if (type === "string" && fits("string")) {
@@ -89,7 +89,7 @@ export function shown({ kind, given, schema }: Input) {
   if (given === undefined) return kind === "string" ? text(schema.default) : "";
   if (kind === "json") return json(given);
   if (given === null) return "";
-  if (kind === "dollars") return `${(given as number) / 1e6}`;
+  if (kind === "dollars") return `${numberIn(given)! / 1e6}`;
   return kind === "string" || kind === "formatted" || kind === "password" ? (given as string) : json(given);
 }
 
@@ -122,8 +122,11 @@ function read(input: Input, typed: string): JsonValue | undefined {
   if (kind === "string" || kind === "password") return typed;
   if (!typed.trim()) return given !== undefined && schema.nullable ? null : undefined;
   if (kind === "dollars") return bounded(input, toMicros(typed, label));
-  if (kind === "number" || kind === "integer") return bounded(input, toNumber(typed, label, kind === "integer"));
-  if (kind !== "formatted") return toJson(typed, label) as JsonValue;
+  if (kind === "number" || kind === "integer") {
+    const isDigits = /^-?[1-9]\d*$/.test(typed.trim());
+    return bounded(input, isDigits ? exactly(typed.trim()) : toNumber(typed, label, kind === "integer"));
+  }
+  if (kind !== "formatted") return toJson(typed, label);
   const { what, example, read } = FORMATS.get(text(schema.format))!;
   const value = read(typed.trim());
   if (!value) throw new Mistake(`${label} must be ${what}, such as ${example}.`);
@@ -137,10 +140,10 @@ const BOUNDS: [keyword: string, words: string, holds: (value: number, bound: num
   ["exclusiveMaximum", "less than", (value, bound) => value < bound],
 ];
 
-function bounded({ kind, label, schema }: Input, value: number) {
+function bounded({ kind, label, schema }: Input, value: JsonValue) {
   for (const [keyword, words, holds] of BOUNDS) {
-    const bound = schema[keyword];
-    if (typeof bound !== "number" || holds(value, bound)) continue;
+    const bound = numberIn(schema[keyword]);
+    if (bound === undefined || holds(numberIn(value)!, bound)) continue;
     throw new Mistake(`${label} must be ${words} ${kind === "dollars" ? `$${bound / 1e6}` : bound}.`);
   }
   return value;

@@ -23,6 +23,13 @@ export function useStillList<T>(items: T[], keyOf: (item: T) => string): [Held<T
   return [[...held.values()], drop];
 }
 
+/** Keys in their order, which holds while the pointer or the focus is in `list`. New ones then come last. */
+export function useStillOrder(keys: string[], list: Element | null) {
+  const order = useRef(keys);
+  const held = list?.matches(":hover, :focus-within") ? order.current.filter((key) => keys.includes(key)) : [];
+  return (order.current = [...new Set([...held, ...keys])]);
+}
+
 /** A ref for an element that does not shrink while it is `frozen`. */
 export function useHeight<E extends HTMLElement>(frozen: boolean) {
   const element = useRef<E>(null);

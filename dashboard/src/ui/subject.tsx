@@ -1,11 +1,13 @@
 // What a question is about, as each kind needs it told.
 
 import { type Question, QuestionKind } from "v1/talk_pb";
+import { may } from "../data/session";
 import { count } from "./format";
 import { Facts } from "./parts";
+import { FilesIn } from "./value";
 
 export function Subject({ question, mayApprove }: { question: Question; mayApprove: boolean }) {
-  const { kind, text, tool, secret, user, tasks } = question;
+  const { kind, text, tool, secret, user, tasks, runId, argumentsPayload } = question;
   if (kind === QuestionKind.MISMATCH) return <Parked question={question} />;
   if (secret) {
     return mayApprove ? (
@@ -20,6 +22,7 @@ export function Subject({ question, mayApprove }: { question: Question; mayAppro
   return (
     <>
       <p class="text">{kind === QuestionKind.TOOL ? text.split(`Call ${tool} with `)[0] : text}</p>
+      <FilesIn runId={may("read", "read-tenant") ? runId : undefined} text={argumentsPayload?.json ?? ""} />
       {tasks.length > 0 && (
         <ol aria-label="Children" tabIndex={0}>
           {tasks.map((task) => (

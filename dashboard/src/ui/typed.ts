@@ -1,5 +1,7 @@
 // What people type, as values. Whatever could mean two things is refused.
 
+import { exactly } from "../data/values";
+
 /** The message is for whoever typed. */
 export class Mistake extends Error {}
 
@@ -83,11 +85,9 @@ export const FORMATS = new Map<string, { what: string; example: string; read: (t
   }),
 );
 
-export function toJson(text: string, name: string): unknown {
-  const exact = (_: string, value: unknown) =>
-    typeof value === "number" ? toNumber(`${value}`, `A number in ${name}`) : value;
+export function toJson(text: string, name: string) {
   try {
-    return JSON.parse(text.trim(), exact);
+    return exactly(text.trim());
   } catch (error) {
     if (error instanceof SyntaxError) throw new Mistake(`${name} is not JSON: ${error.message}`);
     throw error;

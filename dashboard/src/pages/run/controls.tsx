@@ -1,7 +1,5 @@
 // Pause, resume, cancel and messages. What they change comes back as events, like everything else.
 
-import { fromJson, type JsonValue } from "@bufbuild/protobuf";
-import { ValueSchema } from "@bufbuild/protobuf/wkt";
 import { useRef, useState } from "preact/hooks";
 import { Runner } from "v1/event_pb";
 import { SpawnMode } from "v1/run_pb";
@@ -85,8 +83,8 @@ export function Messages({ run, off }: { run: Run; off?: string }) {
     action.run("send", async () => {
       const { text, topic, interrupt } = typed;
       if (!text.trim() && !typed.data.trim()) throw new Mistake("Write something first.");
-      const data = typed.data.trim() ? fromJson(ValueSchema, toJson(typed.data, "Data") as JsonValue) : undefined;
-      await once(runs.sendMessage, { runId: run.id, text, topic: topic.trim(), data, interrupt });
+      const dataPayload = typed.data.trim() ? { json: JSON.stringify(toJson(typed.data, "Data")) } : undefined;
+      await once(runs.sendMessage, { runId: run.id, text, topic: topic.trim(), dataPayload, interrupt });
       set({ ...latest.current, text: latest.current.text.replace(text, ""), data: "" });
     });
   const waiting = run.awaitingInput && run.events.findLast((event) => event.kind.case === "receiving")?.kind;

@@ -11,7 +11,7 @@ import { tokensOf, type Usage } from "../../data/values";
 import { cost, count, dollars, duration, fault, reuse, savings, tally, when } from "../../ui/format";
 import { Facts, Json, labelLinks, Meter, pairs, Section, Status } from "../../ui/parts";
 import { href } from "../../ui/route";
-import { AnswerText, Files, PlainText, Value } from "../../ui/value";
+import { AnswerText, Files, PlainText, useIsStreamed, Value } from "../../ui/value";
 import { chatLink } from "../chats";
 import { CallList } from "./calls";
 import { Controls, Messages } from "./controls";
@@ -41,6 +41,7 @@ export function Detail({
   const { spec, end } = run;
   const isClosing = run.closing === "answered" && run.status === "failed";
   const answer = run.returned ?? (run.status === "completed" || isClosing ? end : undefined);
+  const isStreamed = useIsStreamed(run.id, run.text, answer);
   const asked = [...tree.questions.values()].filter(({ question }) => question.runId === run.id);
   const answered = asked.filter((each) => each.answer).slice(-MAX_LISTED);
   const holds = asked.some(({ question, answer }) => !answer && question.kind === QuestionKind.FAN_OUT);
@@ -70,12 +71,12 @@ export function Detail({
           <Files runId={run.id} files={spec.files} />
         </Section>
       )}
-      {run.text && !(isClosing && run.text === answer?.finalText) && (
+      {run.text && !(isClosing && isStreamed) && (
         <Section title="Output">
           <AnswerText runId={run.id} text={run.text} streaming={run.status === "running"} />
         </Section>
       )}
-      {answer?.finalText && (isClosing || answer.finalText !== run.text) && (
+      {answer?.finalText && (isClosing || !isStreamed) && (
         <Section title={isClosing ? "Closing answer" : "Answer"}>
           <AnswerText runId={run.id} text={answer.finalText} blob={answer.finalTextBlob} />
         </Section>

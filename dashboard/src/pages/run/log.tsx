@@ -6,7 +6,7 @@ import type { ChildStatus } from "v1/run_pb";
 import { Verdict } from "v1/talk_pb";
 import type { Tree } from "../../data/tree";
 import { decoded, ms, statusOf } from "../../data/values";
-import { cost, count, duration, estimate, fault, place, when, words } from "../../ui/format";
+import { cost, count, dollars, duration, estimate, fault, place, when, words } from "../../ui/format";
 import { Check } from "../../ui/parts";
 import { amend, param } from "../../ui/route";
 import { Rows } from "../../ui/rows";
@@ -107,6 +107,11 @@ function summarise({ kind, callLabel }: RunEvent, tree: Tree): string {
       return "@omitted" in kind.value ? "a large value" : few(Object.keys(kind.value), String);
     case "labelled":
       return few(Object.entries(kind.value.labels), (label) => label.join("="));
+    case "keptBack": {
+      const { share, tokens, costMicros } = kind.value;
+      const amounts = [costMicros && dollars(costMicros), tokens && `${count(tokens)} tokens`].filter(Boolean);
+      return `${amounts.join(" and ") || `${Math.round(100 * share)}%`} of its budget, which no other run can spend`;
+    }
     case "claimed":
       return kind.value.workerId;
     case "modelRequested":
