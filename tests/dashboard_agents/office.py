@@ -13,6 +13,19 @@ async def book(day: date, note: str = "as usual", room: str | None = None, seats
     return repr((day.isoformat(), note, room, seats))
 
 
+@tool(approval=True)
+async def archive(note: str, scan: File, account: int, batch: int, more: dict) -> str:
+    return repr((note, account, batch, more))
+
+
+@agent
+async def orator(ctx, prompt):
+    """Streams a large text, and returns one of the same size that ends in its prompt."""
+    ctx.keep_back(0.25)
+    ctx.emit("word " * 14_000 + "same")
+    return "word " * 14_000 + prompt
+
+
 class Claim(BaseModel):
     receipt: File
     others: list[File] = []

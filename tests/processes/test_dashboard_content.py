@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.support import browser as http
 from tests.support import sandbox
-from tests.support.browser import button, field, fits, listed, part, sign_in
+from tests.support.browser import button, download, field, fits, listed, part, sign_in
 from tests.support.mounted_site import PATH, TOKEN, mounted_site
 from tests.support.provider import Reply
 
@@ -61,12 +61,6 @@ def finish(app, agent, prompt="", **spec):
 
 def rpc(app, method, **fields):
     return http.rpc(app, method, TOKEN, **fields)
-
-
-def download(tab, control):
-    with tab.expect_download() as begun:
-        control.press("Enter")
-    return begun.value.suggested_filename, begun.value.path().read_bytes()
 
 
 def test_an_answer_is_drawn_as_it_streams_and_its_plain_text_is_a_key_away(app, visit, window, tab):

@@ -49,7 +49,7 @@ READ = r"""async (runIds) => {
       error: part("Error"),
       parked: part("Parked"),
       stop: beside("Stop reason")?.textContent,
-      reused: beside("Reused")?.textContent.match(/\d[\d,]*/g).slice(0, 3),
+      reused: beside("Reused")?.textContent.match(/\d[\d,]*/g).concat("0").slice(0, 3),
       tools: all('[aria-label="Tool calls"] [data-call]').length,
       unread: texts(".message > .dim").filter((line) => line.endsWith("unread")).length,
     });

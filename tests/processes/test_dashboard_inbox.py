@@ -9,7 +9,7 @@ from cryptography.fernet import Fernet
 from playwright.sync_api import expect
 
 from runtree import SyncClient
-from tests.support.browser import button, enter, field, fits, part, result, rpc, sign_in, start
+from tests.support.browser import ask, button, download, enter, field, fits, part, result, rpc, sign_in, start
 from tests.support.models import call, cast, in_turn, last_result
 from tests.support.provider import Reply
 from tests.support.server import Server, token_entry
@@ -18,8 +18,8 @@ from tests.support.talk import SMALL_MODEL
 
 pytest_plugins = ["tests.support.browser", "tests.support.site"]
 
-ANN, BOB, EVE = "rt_ann", "rt_bob", "rt_eve"
-USERS = {ANN: "read write", BOB: "approve", EVE: "read write"}
+ANN, BOB, EVE, VIEWER = "rt_ann", "rt_bob", "rt_eve", "rt_viewer"
+USERS = {ANN: "read write", BOB: "approve", EVE: "read write", VIEWER: "read"}
 PHONE = {"width": 360, "height": 740}
 
 
@@ -171,6 +171,63 @@ def test_a_form_sends_what_was_meant_and_outlasts_a_reload_but_not_its_user(serv
     assert "my eyes" not in stored(tab)
 
 
+def test_an_edit_changes_no_other_number_and_files_of_a_call_and_a_schedule_download(server, model, visit):
+    file = ask(server, "POST", "files?name=scan.txt", ANN, content=b"one").json()["file"]
+    scan = {"@file": file["fileId"], "name": "scan.txt", "media_type": file["mediaType"], "size": 3}
+    big, more = 2**63 + 1, {"ids": [2**53 + 1], "rate": 1.0}
+    asked = call("archive", note="old", scan=scan, account=big, batch=1, more=more)
+    model.script = cast(booker=in_turn(asked, last_result))
+    run_id = start(server, "booker", "archive", ANN)
+    tab = visit(ANN, "inbox")
+    assert download(tab, button(tab, "Download scan.txt")) == ("scan.txt", b"one")
+    field(tab, "note").fill("new")
+    field(tab, "batch").fill(str(big + 2))
+    button(tab, "Edit as JSON").click()
+    button(tab, "Approve with edits").click()
+    assert result(server, run_id, ANN)["finalText"].endswith(repr(("new", big, big + 2, more)))
+
+    schedule = {"name": "leap", "cron": "0 0 29 2 *", "spec": {"agent": "echo", "files": [file]}}
+    rpc(server, "CreateSchedule", ANN, schedule=schedule)
+    tab.goto(f"{server.url}/#/schedules")
+    assert download(tab, button(part(tab, "Files"), "Download scan.txt")) == ("scan.txt", b"one")
+
+
+def test_chats_keep_their_order_under_the_pointer_and_a_reader_gets_no_box(server, visit):
+    def say(name, text):
+        result(server, start(server, "echo", text, EVE, conversation=name), EVE)
+
+    say("older", "one")
+    say("newer", "two")
+    tab = visit(EVE, "chats")
+    names = tab.locator(".chat-row > b:first-child")
+    names.get_by_text("newer").hover()
+    say("older", "three")
+    expect(tab.get_by_text("echo: three")).to_be_visible()
+    assert names.all_text_contents()[:2] == ["newer", "older"]
+    tab.mouse.move(0, 0)
+    expect(names.first).to_have_text("older")
+
+    tab = visit(VIEWER, "chats/mine")
+    expect(tab.get_by_text("needs the scope write")).to_be_visible()
+    expect(field(tab, "Message")).to_have_count(0)
+
+
+def test_a_large_answer_is_shown_once_unless_it_differs_from_what_was_streamed(server, visit):
+    budget = {"maxCostMicros": 4_000_000}
+    same, other = (
+        start(server, "orator", end, ANN, conversation=end, budget=budget) for end in ("same", "else")
+    )
+    tab = visit(ANN, f"runs/{other}")
+    expect(part(tab, "Answer")).to_contain_text("Show all")
+    expect(tab.locator("[data-kind=keptBack]")).to_contain_text("$1.00 of its budget")
+    result(server, same, ANN)
+    for page in (f"runs/{same}", "chats/same"):
+        with tab.expect_response("**/ReadFile"):
+            tab.goto(f"{server.url}/#/{page}")
+        expect(tab.get_by_role("main")).to_contain_text("word same")
+        expect(tab.get_by_text("Show all")).to_have_count(0)
+
+
 def test_each_held_batch_shows_its_prompts_and_a_budget_is_in_dollars(server, model, visit):
     model.script = cast()
     start(server, "splitter", "north south", ANN)
@@ -307,6 +364,6 @@ def test_a_verdict_is_told_only_to_those_who_may_see_the_question(server):
         assert len(list(islice(asked, 2))) == 2
     rpc(server, "AnswerQuestion", ANN, questionId=ids[0], value=7, comment="private")
     answers = [{"questionId": ids[0], "verdict": "VERDICT_APPROVED", "user": "ann"}, {"questionId": ids[1]}]
-    told = [rpc(server, "ListQuestions", token, questionIds=ids).get("answers") for token in USERS]
+    told = [rpc(server, "ListQuestions", token, questionIds=ids).get("answers") for token in (ANN, BOB, EVE)]
     assert told == [answers, answers, None]
     rpc(server, "CancelRun", ANN, runId=run_id)

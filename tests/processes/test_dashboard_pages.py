@@ -33,7 +33,7 @@ def ended(server, agent, prompt, **spec):
     return run_id
 
 
-# Each of these fills a page and yields its address and a text on it. Then it changes it, and yields the new text.
+# Each fills a page, and yields its address and a text on it. Then it changes it, and yields a new text.
 
 
 def runs(server):

@@ -109,6 +109,12 @@ def enter(within, label, text):
     field(within, label).press("Enter")
 
 
+def download(tab, control):
+    with tab.expect_download() as begun:
+        control.press("Enter")
+    return begun.value.suggested_filename, begun.value.path().read_bytes()
+
+
 def fits(tab):
     """Nothing needs scrolling sideways."""
     widths = tab.locator("html, header.top, main").evaluate_all("all => all.map((each) => each.scrollWidth)")

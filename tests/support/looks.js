@@ -31,14 +31,14 @@ function faintText() {
 const reached = new WeakSet();
 addEventListener("focusin", ({ target }) => reached.add(target));
 
-/** What a mouse can use, and the focus has not been in. A list's rows are reached by its own keys. */
+/** What a mouse can use, and the focus has not been in. A list has keys for its rows, and a chart a table. */
 function unreached() {
   const isControl = (element) =>
     element.matches("a[href], button, input, select, textarea, summary, [tabindex]") ||
     (getComputedStyle(element).cursor === "pointer" && !element.closest("a, button, summary, label"));
   return [...document.querySelectorAll("body *")]
     .filter((element) => isControl(element) && isShown(element) && !reached.has(element))
-    .filter((element) => !element.matches(":disabled, [role=listbox] *, [role=tree] *"))
+    .filter((element) => !element.matches(":disabled, [role=listbox] *, [role=tree] *, .plot *"))
     .map(nameOf);
 }
 

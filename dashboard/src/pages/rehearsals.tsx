@@ -76,9 +76,7 @@ function Line({ run }: { run: Run }) {
   return (
     <tr>
       <th scope="row">
-        <a href={href("compare", run.runId)}>
-          <b>{run.agent}</b> {run.title}
-        </a>
+        <a href={href("compare", run.runId)}>{[run.agent, run.title].filter(Boolean).join(": ")}</a>
       </th>
       {side(original?.runs[0], oldScore)}
       {side(run, newScore)}

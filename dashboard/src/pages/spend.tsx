@@ -208,7 +208,7 @@ function Chart({ columns, chosen, limit, behind }: ChartProps) {
     <div class="plot" role="group" aria-label="Cost by day">
       {Array.from({ length: Math.floor(highest / step) + 1 }, (_, n) => (
         <span class="level" style={{ bottom: share(n * step) }}>
-          <span>{dollars(n * step)}</span>
+          <span>{step < 10_000 ? dollars(n * step) : `$${((n * step) / 1e6).toFixed(2)}`}</span>
         </span>
       ))}
       {columns.map(({ day, parts }, n) => (

@@ -70,8 +70,9 @@ export function estimate(expected?: Estimate) {
 export const place = (runId: string) => runId.replace(/^[^.]*/, "");
 
 export function reuse({ runs, calls, saved }: { runs: number; calls: number; saved?: Usage }) {
-  const tokens = count((saved?.inputTokens ?? 0n) + (saved?.outputTokens ?? 0n));
-  return `${plural(runs, "run")} and ${plural(calls, "call")}, which saved ${tokens} tokens and ${cost(saved)}`;
+  const what = `${plural(runs, "run")} and ${plural(calls, "call")}`;
+  const tokens = (saved?.inputTokens ?? 0n) + (saved?.outputTokens ?? 0n);
+  return tokens || costIfAny(saved) ? `${what}, which saved ${count(tokens)} tokens and ${cost(saved)}` : what;
 }
 
 export function bytes(size: Amount) {

@@ -131,7 +131,7 @@ function TranscriptLink(call: { runId: string; sequence: bigint }) {
 export const ErrorView = ({ error }: { error: Fault }) => (
   <>
     <pre class="error">{fault(error)}</pre>
-    {error.traceback && <pre>{error.traceback}</pre>}
+    {error.traceback && <pre class="traceback">{error.traceback}</pre>}
   </>
 );
 

@@ -73,7 +73,7 @@ export function Detail({
       )}
       {run.text && !(isClosing && isStreamed) && (
         <Section title="Output">
-          <AnswerText runId={run.id} text={run.text} streaming={run.status === "running"} />
+          <AnswerText runId={run.id} text={run.text} streaming={run.status === "running" && !run.awaitingInput} />
         </Section>
       )}
       {answer?.finalText && (isClosing || !isStreamed) && (
