@@ -34,6 +34,7 @@ USUAL = {
     "skills": ["refunds"],
     "reads_files": True,
     "limit": "",
+    "batch": False,
     "closing_turn": False,
     "max_iterations": 3,
     "max_wall_seconds": 9,

@@ -1,5 +1,7 @@
 """A budget that says to ask: when it runs out, a person may raise it, and its runs wait meanwhile."""
 
+import math
+
 from runtree.v1 import talk_pb2 as pb
 from runtree.v1.payload_pb2 import Payload
 from runtree.v1.run_pb2 import Budget
@@ -11,6 +13,7 @@ from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Tree
 
 FIELDS = ("max_tokens", "max_cost_micros")
+LEAST_FREE = 0.1
 
 
 def is_awaited(run: Run) -> bool:
@@ -31,9 +34,10 @@ def ask_for(tree: Tree, run: Run, needed: tuple[float, float], rules: Rules) -> 
     if any(highest[field] <= getattr(budget, field) for field in fields):
         return False
     if not is_awaited(run):
-        questions.raise_question(
-            tree, owner, _question(owner, fields, kept.open_to(run, owner), needed, highest), rules
-        )
+        # The parts that are kept back will grow with the budget.
+        free = max(math.prod(1 - kept.of(above).own.share for above in run.lineage()), LEAST_FREE)
+        lefts, needs = ((tokens / free, cost / free) for tokens, cost in (kept.open_to(run, owner), needed))
+        questions.raise_question(tree, owner, _question(owner, fields, lefts, needs, highest), rules)
     return True
 
 
@@ -98,7 +102,7 @@ def _question(
             }
         if field in fields:  # As much again as at first, on top of what it takes to go on.
             proposal[field] = min(
-                now + max(int(-left), 0) + max(getattr(first, field), int(need)), highest[field]
+                now + max(int(-left), 0) + max(getattr(first, field), math.ceil(need)), highest[field]
             )
     schema = {"type": "object", "properties": properties, "required": fields, "additionalProperties": False}
     changes = " and ".join(_change(f, getattr(budget, f), to) for f, to in proposal.items())
