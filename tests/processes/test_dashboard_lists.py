@@ -127,7 +127,7 @@ def test_runs_are_found_by_words_error_retry_user_and_rehearsal_and_are_counted(
     finds(tab, rehearsal)
 
 
-def test_each_token_is_offered_only_what_its_scopes_allow(visit):
+def test_each_token_is_offered_only_what_its_scopes_allow(server, visit):
     signer, viewer = visit(SIGNER, ""), visit(VIEWER, "runs?user=ann")
     expect(signer.get_by_text("No open questions")).to_be_visible()
     expect(signer.get_by_role("navigation").get_by_role("link")).to_have_text(["Inbox"])
@@ -136,6 +136,11 @@ def test_each_token_is_offered_only_what_its_scopes_allow(visit):
     viewer.get_by_role("link", name="Secrets").click()
     expect(part(viewer, "Yours")).to_contain_text("None yet")
     expect(viewer.locator("main button")).to_have_count(0)
+    live = start(server, "external", "", USERS[2])
+    viewer.evaluate(f"location.hash = '#/runs/{live}'")
+    expect(part(viewer, "About")).to_be_visible()
+    expect(viewer.get_by_role("button", name=re.compile("^(Pause|Cancel|Send|Delete)$"))).to_have_count(0)
+    rpc(server, "CancelRun", USERS[2], runId=live)
     viewer.evaluate("location.hash = '#/start'")
     expect(viewer.get_by_text("Not allowed")).to_be_visible()
 

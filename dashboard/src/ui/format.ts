@@ -8,7 +8,9 @@ type Amount = number | bigint;
 export const count = (value: Amount) => value.toLocaleString("en-US");
 export const plural = (n: number, one: string, many = `${one}s`) => `${count(n)} ${n === 1 ? one : many}`;
 export const words = (name: string) => name.replace(/[A-Z]/g, (c) => ` ${c.toLowerCase()}`).replaceAll("_", " ");
-export const fault = (error?: Fault) => [error?.reason, error?.message].filter(Boolean).join(": ");
+// A step's reason is its exception's class, after its module.
+export const fault = (error?: Fault) =>
+  [error?.reason.replace(/^builtins:/, ""), error?.message].filter(Boolean).join(": ");
 
 const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumFractionDigits: 1 });
 export const short = (value: Amount) => compact.format(value);

@@ -30,10 +30,11 @@ export function Asked({ tree, root, off }: { tree: Tree; root: Run; off?: string
     const pace = batch.maxConcurrency ? ` · ${batch.maxConcurrency} at a time` : "";
     return <p class="dim">{estimate(batch.estimate) + pace}</p>;
   };
+  const cannot = off ?? (may("write", "approve", "admin") ? undefined : "Answering needs the scope write or approve.");
   return (
     <>
       {/* Each moment of the past has a list of its own. */}
-      <Questions key={off ? tree.sequence : "now"} open={open.slice(0, wanted)} off={off} more={more} />
+      <Questions key={off ? tree.sequence : "now"} open={open.slice(0, wanted)} off={cannot} more={more} />
       {open.length > wanted && (
         <button onClick={() => setWanted(wanted + AT_ONCE)}>More questions: {count(open.length - wanted)}</button>
       )}

@@ -5,6 +5,7 @@ import { Runner } from "v1/event_pb";
 import { SpawnMode } from "v1/run_pb";
 import type { Run } from "../../data/run";
 import { runs } from "../../data/server";
+import { may } from "../../data/session";
 import { once, Trigger, useAction } from "../../ui/action";
 import { Composer } from "../../ui/composer";
 import { place } from "../../ui/format";
@@ -24,6 +25,7 @@ export function Controls({ run, off, holds }: { run: Run; off?: string; holds: b
     action.run(`${paused ? "resume" : "pause"} ${run.spec.agent}`, () =>
       paused ? runs.resumeRun({ runId, unlessHeld: true }) : runs.pauseRun({ runId }),
     );
+  if (!may("write")) return null;
   return (
     <>
       <div class="buttons">
@@ -77,7 +79,7 @@ export function Messages({ run, off }: { run: Run; off?: string }) {
   const latest = useRef(typed);
   latest.current = typed;
   const action = useAction();
-  const isOpen = !(run.end ?? run.returned) || Boolean(typed.text || typed.data);
+  const isOpen = (may("write") && !(run.end ?? run.returned)) || Boolean(typed.text || typed.data);
   if (!isOpen && !run.messages.size) return null;
   const send = () =>
     action.run("send", async () => {
