@@ -27,7 +27,7 @@ from runtree.running.relay import Relay
 from runtree.runs import PATCH
 from runtree.tasks.scope import Attempted, current_step
 from runtree.v1.action_pb2 import Action, Ask, Outcome, Receive, Retry
-from runtree.v1.budget_pb2 import KeptBack
+from runtree.v1.kept_pb2 import KeptBack
 from runtree.v1.label_pb2 import Labelled
 from runtree.v1.run_pb2 import Usage
 from runtree.values import check_text, object_payload, with_files

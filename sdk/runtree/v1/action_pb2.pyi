@@ -10,8 +10,8 @@ from google.protobuf import message as _message
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from runtree.v1 import adapter_pb2 as _adapter_pb2
-from runtree.v1 import budget_pb2 as _budget_pb2
 from runtree.v1 import event_pb2 as _event_pb2
+from runtree.v1 import kept_pb2 as _kept_pb2
 from runtree.v1 import label_pb2 as _label_pb2
 from runtree.v1 import payload_pb2 as _payload_pb2
 from runtree.v1 import run_pb2 as _run_pb2
@@ -204,7 +204,7 @@ class Action(_message.Message):
         """Give the run labels."""
 
     @_builtins.property
-    def keep_back(self) -> _budget_pb2.KeptBack:
+    def keep_back(self) -> _kept_pb2.KeptBack:
         """Keep a share of the run's budget from all other runs."""
 
     @_builtins.property
@@ -249,7 +249,7 @@ class Action(_message.Message):
         settle: Global___Settle | None = ...,
         continue_as_new: _event_pb2.NewInput | None = ...,
         label: _label_pb2.Labelled | None = ...,
-        keep_back: _budget_pb2.KeptBack | None = ...,
+        keep_back: _kept_pb2.KeptBack | None = ...,
         remember: _adapter_pb2.Remembered | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "attempt", b"attempt", "cancel", b"cancel", "cancel_children", b"cancel_children", "cleanup_attempt", b"cleanup_attempt", "continue_as_new", b"continue_as_new", "draw", b"draw", "finish", b"finish", "held_up", b"held_up", "keep_back", b"keep_back", "kind", b"kind", "label", b"label", "matched", b"matched", "mismatch", b"mismatch", "park", b"park", "poll", b"poll", "receive", b"receive", "refusal", b"refusal", "remember", b"remember", "request", b"request", "reserve", b"reserve", "retry", b"retry", "send", b"send", "settle", b"settle", "sleep", b"sleep", "spawn", b"spawn", "state", b"state", "state_payload", b"state_payload", "step", b"step", "text", b"text", "usage", b"usage"]  # noqa: Y015

@@ -12,8 +12,8 @@ from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from runtree.v1 import adapter_pb2 as _adapter_pb2
-from runtree.v1 import budget_pb2 as _budget_pb2
 from runtree.v1 import cause_pb2 as _cause_pb2
+from runtree.v1 import kept_pb2 as _kept_pb2
 from runtree.v1 import label_pb2 as _label_pb2
 from runtree.v1 import payload_pb2 as _payload_pb2
 from runtree.v1 import run_pb2 as _run_pb2
@@ -455,7 +455,7 @@ class RunEvent(_message.Message):
         """The run's code gave it labels."""
 
     @_builtins.property
-    def kept_back(self) -> _budget_pb2.KeptBack:
+    def kept_back(self) -> _kept_pb2.KeptBack:
         """The run keeps a part of its budget for itself."""
 
     @_builtins.property
@@ -540,7 +540,7 @@ class RunEvent(_message.Message):
         continuing: Global___NewInput | None = ...,
         continued: Global___Continued | None = ...,
         labelled: _label_pb2.Labelled | None = ...,
-        kept_back: _budget_pb2.KeptBack | None = ...,
+        kept_back: _kept_pb2.KeptBack | None = ...,
         remembered: _adapter_pb2.Remembered | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "announced", b"announced", "attempt_due", b"attempt_due", "attempt_failed", b"attempt_failed", "awaiting", b"awaiting", "borrowed", b"borrowed", "call_cancelled", b"call_cancelled", "cancelled", b"cancelled", "child_finished", b"child_finished", "claimed", b"claimed", "cleaned_up", b"cleaned_up", "collected", b"collected", "completed", b"completed", "continued", b"continued", "continuing", b"continuing", "dequeued", b"dequeued", "drawn", b"drawn", "failed", b"failed", "held_up", b"held_up", "kept_back", b"kept_back", "kind", b"kind", "labelled", b"labelled", "message_arrived", b"message_arrived", "message_sent", b"message_sent", "model_failed", b"model_failed", "model_requested", b"model_requested", "model_responded", b"model_responded", "output_delta", b"output_delta", "output_reset", b"output_reset", "parked", b"parked", "paused", b"paused", "polled", b"polled", "prompted", b"prompted", "question_asked", b"question_asked", "question_closed", b"question_closed", "queued", b"queued", "received", b"received", "receiving", b"receiving", "recovered", b"recovered", "refused", b"refused", "released", b"released", "remembered", b"remembered", "reservation_ended", b"reservation_ended", "reserved", b"reserved", "resumed", b"resumed", "returned", b"returned", "sleeping", b"sleeping", "spawned", b"spawned", "started", b"started", "state_changed", b"state_changed", "state_changed_payload", b"state_changed_payload", "step_finished", b"step_finished", "steps_requested", b"steps_requested", "stopping", b"stopping", "summarized", b"summarized", "time", b"time", "timed_out", b"timed_out", "tool_finished", b"tool_finished", "tool_started", b"tool_started", "unparked", b"unparked", "usage_reported", b"usage_reported", "usage_saved", b"usage_saved", "withheld", b"withheld", "woke", b"woke"]  # noqa: Y015
@@ -1612,7 +1612,7 @@ class ModelInput(_message.Message):
         """For a summary, what it reads."""
 
     @_builtins.property
-    def excerpts(self) -> _budget_pb2.Excerpts:
+    def excerpts(self) -> _kept_pb2.Excerpts:
         """For a closing turn, how its messages were cut to fit."""
 
     def __init__(
@@ -1628,7 +1628,7 @@ class ModelInput(_message.Message):
         trial: _builtins.bool = ...,
         without_images: _builtins.bool = ...,
         budget_note: _builtins.str = ...,
-        excerpts: _budget_pb2.Excerpts | None = ...,
+        excerpts: _kept_pb2.Excerpts | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["excerpts", b"excerpts", "setup", b"setup", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

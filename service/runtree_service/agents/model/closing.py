@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from pydantic_ai.messages import ModelMessage
 
-from runtree.v1.budget_pb2 import Excerpts, KeptBack
 from runtree.v1.event_pb2 import Prompted
+from runtree.v1.kept_pb2 import Excerpts, KeptBack
 from runtree.v1.run_pb2 import Budget
 from runtree_service.agents.model import excerpts
 from runtree_service.agents.model.delegation import Delegation

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_ai import messages as m
 
-from runtree.v1.budget_pb2 import Excerpts
+from runtree.v1.kept_pb2 import Excerpts
 from runtree_service.agents.model import attachments, images
 from runtree_service.agents.model.replies import fair_share
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 from runtree.runs import ENDS
-from runtree.v1.budget_pb2 import KeptBack
 from runtree.v1.event_pb2 import RUNNER_MODEL, RunEvent
+from runtree.v1.kept_pb2 import KeptBack
 from runtree_service.domain.budgets import usage
 from runtree_service.domain.tree.run import Run
 from runtree_service.domain.tree.tree import Apply, Tree

@@ -3,7 +3,7 @@
 import math
 
 from runtree.errors import refusal
-from runtree.v1.budget_pb2 import KeptBack
+from runtree.v1.kept_pb2 import KeptBack
 from runtree_service.domain.budgets import caps, kept, usage
 from runtree_service.domain.children.family import Family
 from runtree_service.domain.rules.rules import Rules
