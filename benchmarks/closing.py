@@ -31,7 +31,7 @@ async def closing(postgres):
         ("All roots", outcomes, 0),
     ):
         answered = sum(each.has_answer for each in some)
-        yield Row(f"{roots}, with an answer", "roots", answered, len(some), "all", at_least=target)
+        yield Row(f"{roots}, with a whole answer", "roots", answered, len(some), "all", at_least=target)
     shares = [100 * each.share_spent for each in outcomes]
     yield Row("The budget spent, by the median tree", "%", statistics.median(shares), 100, "budget")
     yield Row("The budget spent, at most", "%", max(shares), 100, "budget", at_most=1)

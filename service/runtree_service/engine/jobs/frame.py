@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 PAGE = SHOWN = 100
 # So many trees share a commit. More would keep other callers waiting for longer.
-TOGETHER = 20
+TOGETHER = 10
 # A job rests for so many times as long as it has worked. What it has set off also needs time.
 REST_FACTOR = 2
 POLL_SECONDS = 0.1
