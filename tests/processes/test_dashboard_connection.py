@@ -99,7 +99,7 @@ def test_a_hidden_tab_holds_no_connection_and_catches_up(serve, sqlite, tab):
 
 
 def test_signing_in_keeps_the_link_and_a_reader_cannot_steer(serve, sqlite, window, tab):
-    window.failed_loads += ["401", "403"]
+    window.failed_loads += ["401"]
     writer, reader = "rt_writer", "rt_reader"
     server = serve(sqlite, http=HTTP, config=entry(writer, ["read", "write"]) + entry(reader, ["read"]))
     run_id = start(server, "external", token=writer)
@@ -115,8 +115,8 @@ def test_signing_in_keeps_the_link_and_a_reader_cannot_steer(serve, sqlite, wind
         "The server did not accept that token: the token is not known"
     )
     sign_in(tab, reader)
-    button(tab, "Pause").click()
-    expect(tab.get_by_role("alert")).to_contain_text("Could not pause external")
+    shows(tab, run_id, "running")
+    expect(button(tab, "Pause")).to_have_count(0)
     button(tab, "Sign out").click()
     sign_in(tab, f" Authorization: Bearer {writer} ")
     expect(tab.get_by_role("banner")).to_contain_text("alice acme")

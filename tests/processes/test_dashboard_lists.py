@@ -136,11 +136,11 @@ def test_each_token_is_offered_only_what_its_scopes_allow(server, visit):
     viewer.get_by_role("link", name="Secrets").click()
     expect(part(viewer, "Yours")).to_contain_text("None yet")
     expect(viewer.locator("main button")).to_have_count(0)
-    live = start(server, "external", "", USERS[2])
+    live = start(server, "external", "", ROOT)
     viewer.evaluate(f"location.hash = '#/runs/{live}'")
     expect(part(viewer, "About")).to_be_visible()
     expect(viewer.get_by_role("button", name=re.compile("^(Pause|Cancel|Send|Delete)$"))).to_have_count(0)
-    rpc(server, "CancelRun", USERS[2], runId=live)
+    rpc(server, "CancelRun", ROOT, runId=live)
     viewer.evaluate("location.hash = '#/start'")
     expect(viewer.get_by_text("Not allowed")).to_be_visible()
 
